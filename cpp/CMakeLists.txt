@@ -1,0 +1,44 @@
+set(commit "")
+if(EXISTS "${PROJECT_SOURCE_DIR}/.git")
+  execute_process(COMMAND git describe --always --dirty --abbrev=12 --exclude=*
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" OUTPUT_VARIABLE commit
+    OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(commit STREQUAL "")
+  set(commit unknown)
+endif()
+if(EXISTS "${PROJECT_SOURCE_DIR}/.git/logs/HEAD")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/.git/logs/HEAD")
+endif()
+if(cuda_archs)
+  set(cuda_compiler "nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
+endif()
+configure_file(build_facts.h.in build_facts.h @ONLY)
+
+anyattn_add_objects(anyattn_core
+  backends.cpp
+  core/attention.cpp
+  core/device.cpp
+  core/info.cpp
+  core/overlap.cpp
+  core/planner.cpp
+  core/tensor.cpp
+  core/validate.cpp
+  core/workload.cpp
+  cpu/host.cpp
+  cpu/thread_pool.cpp)
+target_include_directories(anyattn_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# The CPU kernels, once for each instruction set.
+function(anyattn_add_cpu_kernels isa)
+  anyattn_add_objects(anyattn_${isa} cpu/kernels.cpp)
+  target_compile_definitions(anyattn_${isa} PRIVATE ANYATTN_ISA=${isa} ANYATTN_LIST=${isa}_kernels)
+  target_compile_options(anyattn_${isa} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+endfunction()
+
+anyattn_add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  anyattn_add_cpu_kernels(avx2 -mavx2 -mfma)
+  anyattn_add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_AVX)
+endif()

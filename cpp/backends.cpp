@@ -1,0 +1,67 @@
+#include "core/backends.h"
+
+#include <cstdlib>
+
+#include "core/require.h"
+#include "core/tensor.h"
+#include "cpu/host.h"
+#include "cpu/kernels.h"
+
+#ifdef ANYATTN_WITH_CUDA
+#include "runtime/device.h"
+#endif
+#ifdef ANYATTN_WITH_HOPPER
+#include "hopper/kernels.h"
+#endif
+
+namespace anyattn::core {
+namespace {
+
+Device hardware(DLDevice device) {
+  if (device.device_type == kDLCPU) return cpu::host();
+#ifdef ANYATTN_WITH_CUDA
+  if (device.device_type == kDLCUDA) return runtime::device(device.device_id);
+#endif
+  fail<UnsupportedError>("the arrays are on ", DeviceName{device},
+                         ", and this build has no kernel for that device. ",
+                         device.device_type == kDLCUDA
+                             ? "Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=90a."
+                             : "Move them to the CPU or a CUDA GPU.");
+}
+
+}  // namespace
+
+std::span<const Kernel> kernel_table() {
+  // Never destroyed: another thread may be inside a call while the process exits.
+  static const auto* const table = [] {
+    auto* all = new std::vector<Kernel>;
+    const auto add = [&](KernelList list) { all->insert(all->end(), list.begin(), list.end()); };
+#ifdef ANYATTN_WITH_HOPPER
+    add(hopper::forward_bf16);
+    add(hopper::forward_fp16);
+#endif
+#ifdef ANYATTN_WITH_AVX
+    add(cpu::avx512_kernels);
+    add(cpu::avx2_kernels);
+#endif
+    add(cpu::baseline_kernels);
+    return all;
+  }();
+  return *table;
+}
+
+Device find_device(DLDevice device) {
+  const char* limit = std::getenv("ANYATTN_TARGET");
+  if (limit == nullptr || *limit == '\0') return hardware(device);
+  return restricted(hardware(device), typical_device(limit, "ANYATTN_TARGET"));
+}
+
+std::vector<DLDevice> present_devices() {
+  std::vector<DLDevice> devices = {{kDLCPU, 0}};
+#ifdef ANYATTN_WITH_CUDA
+  for (int index = 0; index < runtime::device_count(); ++index) devices.push_back({kDLCUDA, index});
+#endif
+  return devices;
+}
+
+}  // namespace anyattn::core

@@ -1,0 +1,23 @@
+// What the core needs from the back ends that were built. cpp/backends.cpp, the only file that
+// names them, defines these.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <span>
+#include <vector>
+
+#include "core/device.h"
+#include "core/kernel.h"
+
+namespace anyattn::core {
+
+/// Every kernel of this build, best first.
+std::span<const Kernel> kernel_table();
+
+/// Throws UnsupportedError for a kind of device that this build does not know.
+Device find_device(DLDevice device);
+
+std::vector<DLDevice> present_devices();
+
+}  // namespace anyattn::core

@@ -1,0 +1,74 @@
+#include "core/device.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/require.h"
+
+namespace anyattn::core {
+namespace {
+
+constexpr int64_t kKiB = 1024, kMiB = 1024 * kKiB;
+
+struct Model {
+  Target target;
+  std::string_view name;
+  int processors;
+  int64_t shared_bytes;
+  int64_t cache_bytes;
+};
+
+constexpr std::array kModels = {
+    Model{kBaseline, "a CPU", 1, 0, 0},
+    Model{kAvx2, "a CPU with AVX2", 1, 0, 0},
+    Model{kAvx512, "a CPU with AVX-512", 1, 0, 0},
+    Model{{Platform::kCuda, 80}, "an A100", 108, 163 * kKiB, 40 * kMiB},
+    Model{{Platform::kCuda, 86}, "an RTX 3090", 82, 99 * kKiB, 6 * kMiB},
+    Model{{Platform::kCuda, 87}, "a Jetson AGX Orin", 16, 163 * kKiB, 4 * kMiB},
+    Model{{Platform::kCuda, 89}, "an RTX 4090", 128, 99 * kKiB, 72 * kMiB},
+    Model{kHopper, "an H100", 132, kHopperSharedBytes, 50 * kMiB},
+    Model{{Platform::kCuda, 100}, "a B200", 148, 227 * kKiB, 126 * kMiB},
+    Model{{Platform::kCuda, 120}, "an RTX 5090", 170, 99 * kKiB, 96 * kMiB},
+};
+
+}  // namespace
+
+std::string name_of(Target target) {
+  if (target.platform == Platform::kCuda) return "sm" + std::to_string(target.level);
+  if (target == kBaseline) return "baseline";
+  return target == kAvx2 ? "avx2" : "avx512";
+}
+
+std::string code_name_of(Target target) { return name_of(target) + (target == kHopper ? "a" : ""); }
+
+bool runs_on(Target code, Target hardware) {
+  if (code.platform != hardware.platform) return false;
+  return code == kHopper ? hardware == kHopper : code.level <= hardware.level;
+}
+
+Device typical_device(std::string_view target, std::string_view source) {
+  for (const Model& model : kModels) {
+    if (target != name_of(model.target) && target != code_name_of(model.target)) continue;
+    return {.target = model.target,
+            .name = std::string(model.name),
+            .processors = model.processors,
+            .shared_bytes = model.shared_bytes,
+            .cache_bytes = model.cache_bytes};
+  }
+  std::string known;
+  for (const Model& model : kModels) known += (known.empty() ? "" : ", ") + name_of(model.target);
+  fail(source, " is \"", target, "\"; it must be one of ", known, ".");
+}
+
+Device restricted(Device device, const Device& limit) {
+  if (device.target.platform != limit.target.platform ||
+      device.target.level <= limit.target.level) {
+    return device;
+  }
+  device.target = limit.target;
+  device.name += " under ANYATTN_TARGET";
+  device.shared_bytes = std::min(device.shared_bytes, limit.shared_bytes);
+  return device;
+}
+
+}  // namespace anyattn::core

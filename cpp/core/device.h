@@ -1,0 +1,51 @@
+// What the planner knows about hardware.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace anyattn::core {
+
+enum class Platform : uint8_t { kCpu, kCuda };
+
+/// An instruction set: a CPU's vector extension, or a GPU's compute capability (90 for 9.0).
+struct Target {
+  Platform platform = Platform::kCpu;
+  int level = 0;
+
+  bool operator==(const Target&) const = default;
+};
+
+inline constexpr Target kBaseline{Platform::kCpu, 0};
+inline constexpr Target kAvx2{Platform::kCpu, 1};
+inline constexpr Target kAvx512{Platform::kCpu, 2};
+inline constexpr Target kHopper{Platform::kCuda, 90};
+
+inline constexpr int64_t kHopperSharedBytes = int64_t{227} * 1024;
+
+struct Device {
+  Target target;
+  std::string name;
+  int index = 0;
+  int processors = 1;        ///< Threads, or multiprocessors
+  int64_t shared_bytes = 0;  ///< The most shared memory that a block may have
+  int64_t cache_bytes = 0;   ///< A GPU's L2
+};
+
+/// Such as "avx2" or "sm90".
+std::string name_of(Target target);
+
+/// The name of code compiled for a target: "sm90a" for Hopper's, which no other GPU can run.
+std::string code_name_of(Target target);
+
+/// Whether code compiled for `code` runs on `hardware`.
+bool runs_on(Target code, Target hardware);
+
+/// A typical device of the named target. `source` names the setting in the error for a bad name.
+Device typical_device(std::string_view target, std::string_view source);
+
+/// `device` held to the instructions and shared memory of `limit`, if that is of its platform.
+Device restricted(Device device, const Device& limit);
+
+}  // namespace anyattn::core

@@ -1,0 +1,12 @@
+// The CPU's kernels. One source, kernels.cpp, is compiled once for each of these.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace anyattn::cpu {
+
+extern const core::KernelList baseline_kernels;
+extern const core::KernelList avx2_kernels;
+extern const core::KernelList avx512_kernels;
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,69 @@
+// Online softmax of a panel: a few vectors of queries, one to a lane. Scores have a row for each
+// key, so maxima and sums run down columns, and no lane ever needs another.
+#pragma once
+
+#include <cstdint>
+
+#include "core/band.h"
+#include "cpu/matrix.h"
+
+namespace anyattn::cpu::ANYATTN_ISA {
+
+template <class Real>
+struct OnlineSoftmax {
+  using V = Vector<Real>;
+  using Indices = Vector<IntegerLike<Real>>;
+
+  V top[kPatchVectors];
+  V sum[kPatchVectors];
+  V correction[kPatchVectors];  ///< What the output so far must be multiplied by
+  Indices first_key[kPatchVectors], end_key[kPatchVectors];
+
+  void reset() {
+    for (int v = 0; v < kPatchVectors; ++v) top[v] = splat(-kInfinity<Real>), sum[v] = V{};
+  }
+
+  void set_visible(int query, core::Span keys) {
+    first_key[query / kLanes<Real>][query % kLanes<Real>] = keys.begin;
+    end_key[query / kLanes<Real>][query % kLanes<Real>] = keys.end;
+  }
+
+  void mask(Matrix<Real> scores, core::Span keys, int64_t vectors) const {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      V* row = scores[key - keys.begin];
+      for (int v = 0; v < vectors; ++v) {
+        row[v] = (first_key[v] <= key) & (end_key[v] > key) ? row[v] : splat(-kInfinity<Real>);
+      }
+    }
+  }
+
+  /// Turns a block's scores into weights, in place.
+  void advance(Matrix<Real> scores, int keys, int64_t vectors) {
+    for (int v = 0; v < vectors; ++v) {
+      V even = top[v], odd = top[v];
+      for (int key = 0; key < keys; key += 2) {
+        even = greater(even, scores[key][v]);
+        odd = greater(odd, scores[lesser(key + 1, keys - 1)][v]);
+      }
+      const V highest = greater(even, odd);
+      const V reference = highest == -kInfinity<Real> ? V{} : highest;
+      V added{};
+      for (int key = 0; key < keys; ++key) {
+        added += scores[key][v] = exp<Real>(scores[key][v] - reference);
+      }
+      correction[v] = exp<Real>(top[v] - reference);
+      sum[v] = sum[v] * correction[v] + added;
+      top[v] = highest;
+    }
+  }
+
+  /// What the finished output must be multiplied by: 0 for a query that saw no key.
+  [[nodiscard]] V inverse(int64_t v) const { return sum[v] == 0 ? V{} : 1 / sum[v]; }
+
+  [[nodiscard]] Real lse(int query) const {
+    const int v = query / kLanes<Real>, lane = query % kLanes<Real>;
+    return static_cast<Real>(top[v][lane] + __builtin_log(sum[v][lane]));
+  }
+};
+
+}  // namespace anyattn::cpu::ANYATTN_ISA

@@ -1,0 +1,133 @@
+#include "cpu/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "core/require.h"
+#include "cpu/affinity.h"
+
+namespace anyattn::cpu {
+namespace {
+
+std::byte* thread_scratch(size_t bytes) {
+  struct alignas(64) Line {
+    std::array<std::byte, 64> bytes;
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(lines.size(), bytes / sizeof(Line) + 1));
+  return reinterpret_cast<std::byte*>(lines.data());
+}
+
+struct Job {
+  const core::Launch& launch;
+  const Tasks& tasks;
+  std::atomic<int64_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure{};  // set by whoever sets `failed`
+  Affinity affinity{};
+  int openings = 0;  // these two are guarded by the pool's mutex
+  int helpers = 0;
+
+  /// Takes tasks until none is left. After a failure no more are handed out.
+  void work(bool polls_cancel) noexcept {
+    try {
+      for (int64_t index = next++; index < tasks.count && !failed; index = next++) {
+        const auto& cancel = launch.context.cancel;
+        if (polls_cancel && cancel && cancel()) core::fail<Cancelled>("the call was cancelled.");
+        tasks.run(launch, index, thread_scratch(tasks.scratch_bytes));
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  }
+};
+
+class Pool {
+ public:
+  /// Never destroyed, so its threads need no joining at exit. A forked child has none of those
+  /// threads, and one may have held the mutex, so the child leaves the pool and starts another.
+  static Pool& instance() {
+    static std::atomic<Pool*> current = nullptr;
+    [[maybe_unused]] static const int hook =
+        pthread_atfork(nullptr, nullptr, [] { current = nullptr; });
+    Pool* pool = current;
+    if (pool != nullptr) return *pool;
+    auto fresh = std::make_unique<Pool>();
+    return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
+  }
+
+  void run(Job& job, int helpers) {
+    std::unique_lock lock(mutex_);
+    grow_to(helpers);
+    job.openings = helpers;
+    open_.push_back(&job);
+    lock.unlock();
+    for (int i = 0; i < helpers; ++i) posted_.notify_one();
+
+    job.work(true);
+
+    lock.lock();
+    std::erase(open_, &job);
+    left_.wait(lock, [&] { return job.helpers == 0; });
+  }
+
+ private:
+  void grow_to(int threads) {
+    try {
+      for (; threads_ < threads; ++threads_) std::thread([this] { help(); }).detach();
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+      // The system allows no more threads. Those that exist take all the tasks.
+    }
+  }
+
+  [[noreturn]] void help() {
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "anyattn");
+#endif
+    Affinity affinity;
+    std::unique_lock lock(mutex_);
+    while (true) {
+      posted_.wait(lock, [&] { return !open_.empty(); });
+      Job& job = *open_.front();
+      ++job.helpers;
+      if (--job.openings == 0) open_.erase(open_.begin());
+      lock.unlock();
+      affinity.follow(job.affinity);
+      job.work(false);
+      lock.lock();
+      if (--job.helpers == 0) left_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_, left_;
+  std::vector<Job*> open_;  // the jobs that have room for a helper
+  int threads_ = 0;
+};
+
+}  // namespace
+
+void run_tasks(const core::Launch& launch, const Tasks& tasks) {
+  const int limit = launch.context.threads;
+  const int threads =
+      limit > 0 ? std::min(limit, launch.schedule.workers) : launch.schedule.workers;
+  Job job{launch, tasks};
+  if (threads > 1) {
+    Pool::instance().run(job, threads - 1);
+  } else {
+    job.work(true);
+  }
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,6 @@
+// The whole public API.
+#pragma once
+
+#include "anyattn/attention.h"
+#include "anyattn/errors.h"
+#include "anyattn/info.h"

@@ -1,0 +1,123 @@
+// Attention over DLPack tensors: describe a call, plan it, run it.
+//
+// The structs are aggregates, meant for designated initialisers. New fields are only ever added
+// last, with a default.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "anyattn/errors.h"
+#include "anyattn/export.h"
+
+namespace anyattn {
+
+/// A query at position p sees key j where p - left <= j <= p + right. An empty side is no limit.
+struct Window {
+  std::optional<int64_t> left{};
+  std::optional<int64_t> right{};
+};
+
+struct Options {
+  /// Multiplies q.k. Any finite number; D ** -0.5 if empty.
+  std::optional<double> scale{};
+  /// A query at position p sees key j where j <= p.
+  bool causal = false;
+  /// Query i is at position p = i + q_offset. One integer, or an int32 or int64 tensor that
+  /// broadcasts to [*batch]. The default, Sk - Sq, lines the last query up with the last key.
+  std::variant<std::monostate, int64_t, const DLTensor*> q_offset{};
+  Window window{};
+};
+
+/// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.
+struct Forward {
+  const DLTensor* q = nullptr;    ///< [*batch, Sq, H, D]
+  const DLTensor* k = nullptr;    ///< [*batch, Sk, Hk, D]; a batch axis of size 1 broadcasts
+  const DLTensor* v = nullptr;    ///< [*batch, Sk, Hk, Dv]; likewise
+  const DLTensor* out = nullptr;  ///< [*batch, Sq, H, Dv], of q's type or float32
+  const DLTensor* lse = nullptr;  ///< Optional. [*batch, H, Sq], float32 (float64 if q is)
+  Options options{};
+};
+
+/// Where and how a call runs.
+struct Context {
+  /// GPU: the cudaStream_t to enqueue on. The call does not wait for it.
+  void* stream = nullptr;
+  /// `Plan::workspace_bytes()` bytes on the tensors' device, aligned to 16. They need not be
+  /// zeroed, and are the call's until its work has ended.
+  void* workspace = nullptr;
+  /// CPU: the most threads to use. 0 is ANYATTN_NUM_THREADS, else every core the caller may use.
+  int threads = 0;
+  /// CPU: polled often, on the calling thread. Returning true makes `run` throw `Cancelled`.
+  std::function<bool()> cancel{};
+};
+
+/// A tensor without its memory. Strides count elements.
+struct Layout {
+  DLDataType dtype{};
+  std::vector<int64_t> shape{};
+  std::vector<int64_t> strides{};
+};
+
+struct OutputLayouts {
+  Layout out{};  ///< Dense, of q's type, with its axes in q's order in memory
+  Layout lse{};  ///< Row-major
+};
+
+/// The queries that one worker takes at a time, and the keys that it takes in one step.
+struct Tile {
+  int queries = 0;
+  int keys = 0;
+
+  bool operator==(const Tile&) const = default;
+};
+
+/// Checks a call's inputs and options, and says which outputs to allocate for it.
+ANYATTN_API OutputLayouts output_layouts(const Forward& call);
+
+class Plan;
+
+/// Checks a call and chooses its kernel. Reads no tensor's memory, so `data` may still be null,
+/// which counts as aligned. A `target` such as "sm90" plans for hardware that need not be present;
+/// such a plan can be inspected but not run.
+ANYATTN_API Plan plan(const Forward& call, std::string_view target = {});
+
+/// Runs a call that has the shapes, strides, types, options and device of the planned one. An
+/// input that the plan reads in place must be aligned as the kernel needs (16 bytes on a GPU).
+ANYATTN_API void run(const Plan& plan, const Forward& call, const Context& context = {});
+
+/// The decisions made for a call. Immutable, cheap to copy and safe to share between threads.
+class ANYATTN_API Plan {
+ public:
+  [[nodiscard]] std::string kernel() const;
+  [[nodiscard]] std::string target() const;
+  [[nodiscard]] Tile tile() const;
+  /// A GPU block's shared memory; 0 on the CPU.
+  [[nodiscard]] size_t shared_bytes() const;
+  [[nodiscard]] size_t workspace_bytes() const;
+  /// The inputs ("q", "k", "v") that the kernel cannot read in place and so go to the workspace.
+  [[nodiscard]] std::vector<std::string> copies() const;
+  /// More than 1 when the batch axes' strides do not fold into two axes.
+  [[nodiscard]] int64_t launches() const;
+  /// All of the above, for people.
+  [[nodiscard]] std::string to_string() const;
+
+ private:
+  struct State;
+  explicit Plan(std::shared_ptr<const State> state);
+  friend Plan plan(const Forward&, std::string_view);
+  friend void run(const Plan&, const Forward&, const Context&);
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace anyattn
