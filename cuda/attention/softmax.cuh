@@ -1,0 +1,132 @@
+// Online softmax over a warp's 16 rows, one block of keys at a time.
+//
+// Softmax is the same whatever is subtracted from a row, so the running maximum is needed only to
+// keep the weights in range. A row therefore keeps the maximum of its first block as its reference,
+// and later blocks are exponentiated at once, with no maximum, no shuffle and no rescaling. Their
+// sums show whether a weight grew too large. Only then is the reference moved and the block redone.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numbers>
+
+#include "ptx/math.cuh"
+#include "tile/registers.cuh"
+
+namespace anyattn::attention {
+
+/// The call's scale, split so that the softmax's share is positive and far from float32's limits.
+struct Scale {
+  float log2;   ///< Turns a score into a base-2 exponent
+  float early;  ///< Multiplies the scores before they are masked. 1 for any usual scale.
+
+  static Scale of(double scale) {
+    constexpr double kLog2e = std::numbers::log2e;
+    if (scale >= 0x1p-60 && scale <= 0x1p60) return {static_cast<float>(scale * kLog2e), 1};
+    return {kLog2e, static_cast<float>(std::clamp<double>(scale, -FLT_MAX, FLT_MAX))};
+  }
+};
+
+/// What a row's output must be multiplied by, and the row's log-sum-exp.
+struct RowTotals {
+  tile::PerRow inverse;
+  tile::PerRow lse;
+};
+
+template <class T, int kKeys>
+class OnlineSoftmax {
+ public:
+  using Scores = tile::Accumulator<kKeys>;
+  using Weights = tile::Fragment<T, kKeys>;
+
+  ANYATTN_DEVICE explicit OnlineSoftmax(float scale_log2) : scale_(scale_log2) {}
+
+  /// Turns the first block's scores into weights.
+  ANYATTN_DEVICE void start(Scores& scores, Weights& weights) {
+    sum_ = recentre(scores, weights).sums;
+  }
+
+  /// Turns a later block's scores into weights, and rescales `out` if a reference has to move.
+  template <int kColumns>
+  ANYATTN_DEVICE void advance(Scores& scores, Weights& weights, tile::Accumulator<kColumns>& out) {
+    tile::PerRow sums = exponentiate(scores, weights);
+    if (!ptx::all_lanes(sums[0] + sums[1] < kLargestWeight)) [[unlikely]] {  // NaN fails too
+      const Recentred redone = recentre(scores, weights);
+      out.scale_rows(redone.correction);
+      sum_[0] *= redone.correction[0], sum_[1] *= redone.correction[1];
+      sums = redone.sums;
+    }
+    sum_[0] += sums[0], sum_[1] += sums[1];
+  }
+
+  /// A row that saw no key gets 0 and -inf.
+  ANYATTN_DEVICE RowTotals finish() const {
+    RowTotals totals;
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const float sum = tile::row_sum(sum_[half]);
+      totals.inverse[half] = sum == 0 ? 0 : __fdividef(1, sum);
+      totals.lse[half] = fmaf(reference_[half], scale_ * kLn2, __log2f(sum) * kLn2);
+    }
+    return totals;
+  }
+
+ private:
+  static constexpr float kLn2 = std::numbers::ln2_v<float>;
+  static constexpr float kLargestWeight = 0x1p15f;  // within float16
+  static constexpr float kLargestOffset = 0x1p14f;
+
+  struct Recentred {
+    tile::PerRow correction;  // for all that was summed under the old reference
+    tile::PerRow sums;
+  };
+
+  /// Returns the sums of this lane's weights.
+  ANYATTN_DEVICE tile::PerRow exponentiate(const Scores& scores, Weights& weights) const {
+    tile::PerRow sums;
+#pragma unroll
+    for (int n = 0; n < Scores::kPerRow; n += 2) {
+#pragma unroll
+      for (int half = 0; half < tile::kHalves; ++half) {
+        const float a = ptx::exp2(fmaf(scores.at(half, n), scale_, -offset_[half]));
+        const float b = ptx::exp2(fmaf(scores.at(half, n + 1), scale_, -offset_[half]));
+        sums[half] = n == 0 ? a + b : sums[half] + (a + b);
+        weights.set_pair(half, n, a, b);
+      }
+    }
+    return sums;
+  }
+
+  /// Moves each row's reference up to this block's maximum, and exponentiates.
+  ANYATTN_DEVICE Recentred recentre(Scores& scores, Weights& weights) {
+    Recentred result;
+    tile::PerRow finite;
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const float top = tile::row_max(fmaxf(reference_[half], scores.lane_max(half)));
+      finite[half] = top == -INFINITY ? 0 : top;
+      result.correction[half] = ptx::exp2((reference_[half] - finite[half]) * scale_);
+      reference_[half] = top;
+      offset_[half] = top * scale_;
+    }
+    // Scaling and subtracting in one instruction leaves the offset's rounding error in the
+    // exponent, and for huge scores that is thousands. A warp with such a row, or with one that
+    // has seen no key yet, subtracts first, and leaves an offset that sends the next block here.
+    const bool tame = ptx::all_lanes(fmaxf(fabsf(offset_[0]), fabsf(offset_[1])) < kLargestOffset);
+    if (!tame) [[unlikely]] {
+      scores.transform([&](float x, int half, int) { return x - finite[half]; });
+      offset_ = {0, 0};
+    }
+    result.sums = exponentiate(scores, weights);
+    if (!tame) offset_[0] = -INFINITY;
+    return result;
+  }
+
+  float scale_;
+  tile::PerRow reference_ = {-INFINITY, -INFINITY};  // an unscaled score
+  tile::PerRow offset_;                              // the reference, scaled
+  tile::PerRow sum_ = {0, 0};                        // of this lane's weights
+};
+
+}  // namespace anyattn::attention

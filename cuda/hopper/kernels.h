@@ -1,0 +1,11 @@
+// Hopper's kernels. Each list is a compile job of its own.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace anyattn::hopper {
+
+extern const core::KernelList forward_bf16;
+extern const core::KernelList forward_fp16;
+
+}  // namespace anyattn::hopper

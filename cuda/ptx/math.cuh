@@ -1,0 +1,38 @@
+// Arithmetic instructions.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ptx/warp.cuh"
+
+namespace anyattn {
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+namespace ptx {
+
+/// 2^x to 2 ulp, in one instruction. Results under 2^-126 become 0.
+ANYATTN_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Rounds two floats to T, into one register.
+template <class T>
+ANYATTN_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+}  // namespace ptx
+}  // namespace anyattn

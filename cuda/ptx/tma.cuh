@@ -1,0 +1,38 @@
+// The tensor memory accelerator: asynchronous copies of boxes between global and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "ptx/mbarrier.cuh"
+
+namespace anyattn::ptx {
+
+/// Starts copying the box whose corner is `at` (innermost axis first) to `to`. Call from one
+/// thread. `landed` is credited with the whole box; any part outside the tensor arrives as zeros.
+ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t (&at)[5],
+                             Mbarrier& landed) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_shared, cuda::ptx::space_global, to, &tensor, at,
+                                  &landed.word);
+}
+
+/// Starts copying a box out. Call from one thread. Any part outside the tensor is dropped.
+ANYATTN_DEVICE void tma_store(const CUtensorMap& tensor, const int32_t (&at)[5], const void* from) {
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &tensor, at,
+                                  from);
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
+/// Returns once all but the latest `kPending` of this thread's stores have read their source.
+template <int kPending = 0>
+ANYATTN_DEVICE void wait_for_tma_stores() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
+}
+
+ANYATTN_DEVICE void prefetch(const CUtensorMap& tensor) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&tensor) : "memory");
+}
+
+}  // namespace anyattn::ptx

@@ -1,0 +1,52 @@
+// Warps and warpgroups: who runs, with how many registers, and when.
+#pragma once
+
+#include <cstdint>
+
+#define ANYATTN_DEVICE __device__ __forceinline__
+
+namespace anyattn::ptx {
+
+inline constexpr int kLanes = 32;
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+
+/// Tells the compiler that all lanes agree, so that what follows can live in uniform registers.
+ANYATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+ANYATTN_DEVICE int warp_index() { return uniform(threadIdx.x / kLanes); }
+ANYATTN_DEVICE int lane_index() { return threadIdx.x % kLanes; }
+
+ANYATTN_DEVICE bool all_lanes(bool holds) { return __all_sync(kAllLanes, holds); }
+
+/// The value held by the lane whose index is this one's XOR `mask`.
+template <class T>
+ANYATTN_DEVICE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+/// True in one lane of a converged warp.
+ANYATTN_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+/// Warpgroups trade registers within what the block got at launch. All four warps must call.
+template <int kCount>
+ANYATTN_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+ANYATTN_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+/// Named barriers, which open once `threads` have arrived or synced. Id 0 is __syncthreads's.
+ANYATTN_DEVICE void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+ANYATTN_DEVICE void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+}  // namespace anyattn::ptx

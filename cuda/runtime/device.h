@@ -1,0 +1,14 @@
+// The GPUs present. This header needs no CUDA toolkit.
+#pragma once
+
+#include "core/device.h"
+
+namespace anyattn::runtime {
+
+/// 0 where there is no driver.
+int device_count();
+
+/// Throws if the device cannot be reached.
+const core::Device& device(int index);
+
+}  // namespace anyattn::runtime

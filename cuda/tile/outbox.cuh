@@ -1,0 +1,41 @@
+// A warp's way from registers to global memory: through shared memory and TMA, a panel at a time.
+#pragma once
+
+#include "ptx/tma.cuh"
+#include "tile/registers.cuh"
+#include "tile/shared.cuh"
+
+namespace anyattn::tile {
+
+/// Each warp has its own, so no barrier is needed. With two slots it fills one while the other
+/// goes.
+template <class T, int kColumns, int kSlots>
+struct Outbox {
+  using Panel = SharedTile<T, kWarpRows, SharedTile<T, kWarpRows, kColumns>::kPanelColumns>;
+
+  Panel slots[kSlots];
+
+  /// `tensor`'s box must be one panel. What falls outside the tensor is dropped.
+  ANYATTN_DEVICE void send(const Accumulator<kColumns>& values, const CUtensorMap& tensor,
+                           Corner at) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += Panel::kColumns) {
+      const int index = column / Panel::kColumns;
+      if (index == 0) drain();
+      if (index >= kSlots) drain<kSlots - 1>();
+      slots[index % kSlots].write(0, values, column);
+      ptx::expose_to_async_units();
+      __syncwarp();
+      if (ptx::elect_one()) slots[index % kSlots].start_store(tensor, at, column);
+    }
+  }
+
+  /// Waits until at most `kPending` slots are still being read. Call it before the warp exits.
+  template <int kPending = 0>
+  ANYATTN_DEVICE static void drain() {
+    ptx::wait_for_tma_stores<kPending>();
+    __syncwarp();
+  }
+};
+
+}  // namespace anyattn::tile

@@ -1,0 +1,91 @@
+// Tiles of 16-bit elements in shared memory, swizzled as TMA writes them and wgmma reads them.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/matrix.cuh"
+#include "ptx/tma.cuh"
+#include "tile/registers.cuh"
+
+namespace anyattn::tile {
+
+/// Where a tile starts in a tensor that is mapped as [batch, batch, token, head, column].
+struct Corner {
+  int32_t batch_outer, batch_inner, token, head;
+};
+
+/// A row of panels, each one swizzle span (64 or 128 bytes) wide. Within a panel, the index of a
+/// 16-byte chunk is XORed with address bits 7 and up, which spreads a column over all the banks.
+template <class T, int kRowCount, int kColumnCount>
+struct alignas(1024) SharedTile {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kPanelColumns = kColumns <= 32 ? 32 : 64;
+  static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
+  static constexpr uint32_t kRowBytes = sizeof(T) * kPanelColumns;
+  static constexpr uint32_t kPanelBytes = kRows * kRowBytes;
+  static_assert(sizeof(T) == 2 && kPanelBytes % 1024 == 0);
+
+  T panels[kPanels][kRows][kPanelColumns];
+
+  /// One thread calls this. `tensor`'s box must be one panel; `landed` gets sizeof(*this) bytes.
+  ANYATTN_DEVICE void start_load(const CUtensorMap& tensor, Corner at, ptx::Mbarrier& landed) {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load(panels[i], tensor,
+                    {i * kPanelColumns, at.head, at.token, at.batch_inner, at.batch_outer}, landed);
+    }
+  }
+
+  /// Likewise, for a tile of one panel that goes to the tensor's columns from `column` on.
+  ANYATTN_DEVICE void start_store(const CUtensorMap& tensor, Corner at, int column) const {
+    static_assert(kPanels == 1);
+    ptx::tma_store(tensor, {column, at.head, at.token, at.batch_inner, at.batch_outer}, panels);
+  }
+
+  /// A warp reads the 16 rows from `row` on.
+  ANYATTN_DEVICE void read(int row, Fragment<T, kColumns>& to) const {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      ptx::load_matrix(to.block(step), block_address(row, step));
+    }
+  }
+
+  /// A warp rounds `from`'s columns from `column` on, as many as fit, into the rows from `row` on.
+  template <int kFromColumns>
+  ANYATTN_DEVICE void write(int row, const Accumulator<kFromColumns>& from, int column = 0) {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      const int first = column / 4 + 4 * step;
+      if (first >= from.kPerRow) break;
+      Fragment<T, 16> block;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int half = i % 2, n = i / 2 * 2;
+        block.set_pair(half, n, from.at(half, first + n), from.at(half, first + n + 1));
+      }
+      ptx::store_matrix(block_address(row, step), block.values);
+    }
+  }
+
+  /// wgmma's descriptor of the operand that starts at (row, column); row is a multiple of 8.
+  /// Its fields count 16 bytes: the start, the step to the next panel, the step to the next 8 rows.
+  ANYATTN_DEVICE uint64_t descriptor(int row, int column) const {
+    constexpr uint32_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+    const uint32_t offset =
+        column / kPanelColumns * kPanelBytes + row * kRowBytes + column % kPanelColumns * sizeof(T);
+    const uint32_t start = ptx::shared_address(panels) / 16 + offset / 16;
+    return uint64_t{kSwizzle << 30 | 8 * kRowBytes / 16} << 32 | (start + (kPanelBytes / 16 << 16));
+  }
+
+ private:
+  /// This lane's address for the 16 x 16 block at (row, 16 * step); row is a multiple of 8.
+  ANYATTN_DEVICE uint32_t block_address(int row, int step) const {
+    constexpr int kChunks = kRowBytes / 16;
+    const int line = ptx::lane_index() % 16, chunk = 2 * step % kChunks + ptx::lane_index() / 16;
+    return ptx::shared_address(panels) + 2 * step / kChunks * kPanelBytes +
+           (row + line) * kRowBytes + 16 * (chunk ^ (line * kRowBytes / 128 % kChunks));
+  }
+};
+
+}  // namespace anyattn::tile

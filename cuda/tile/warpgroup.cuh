@@ -1,0 +1,98 @@
+// A warpgroup's asynchronous matrix products, 64 rows at a time, and the order they run in.
+//
+// Between a product's start and its `finish`, its registers must be neither read nor written:
+// ptxas would serialise every wgmma of the kernel, and say so only in a "(C75" note.
+#pragma once
+
+#include "ptx/wgmma.cuh"
+#include "tile/registers.cuh"
+#include "tile/shared.cuh"
+
+namespace anyattn::tile {
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * ptx::kLanes;
+inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
+
+/// How `kGroups` math warpgroups and a loader warpgroup divide a multiprocessor's registers. The
+/// launch gives every thread an equal share, in steps of 8, and trading must keep the total.
+template <int kGroups>
+struct RegisterSplit {
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kTotal = 65536 / kThreads / 8 * 8 * (kGroups + 1);
+  static constexpr int kMath = (kTotal - 32) / kGroups / 8 * 8;
+  static constexpr int kLoader = kTotal - kGroups * kMath;
+};
+
+template <class Registers>
+ANYATTN_DEVICE void pin(Registers& tile) {
+#pragma unroll
+  for (auto& value : tile.values) ptx::pin(value);
+}
+
+/// Columns 16 * step onwards of a left operand, in the form that wgmma takes.
+template <class T, int kInner>
+ANYATTN_DEVICE const uint32_t* left_operand(const Fragment<T, kInner>& a, int step) {
+  return a.block(step);
+}
+template <class T, int kInner>
+ANYATTN_DEVICE uint64_t left_operand(const SharedTile<T, kGroupRows, kInner>& a, int step) {
+  return a.descriptor(0, 16 * step);
+}
+
+/// Starts c = a b^T.
+template <class Left, class T, int kColumns, int kInner>
+ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left& a,
+                                           const SharedTile<T, kColumns, kInner>& b) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kInner / 16; ++step) {
+    ptx::wgmma<T, ptx::RowPer::kOutputColumn>(c.values, left_operand(a, step),
+                                              b.descriptor(0, 16 * step), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+/// Starts c += a b.
+template <class T, int kColumns, int kInner>
+ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c, Fragment<T, kInner>& a,
+                                    const SharedTile<T, kInner, kColumns>& b) {
+  pin(c), pin(a);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kInner / 16; ++step) {
+    ptx::wgmma<T, ptx::RowPer::kSummedIndex>(c.values, a.block(step), b.descriptor(16 * step, 0),
+                                             true);
+  }
+  ptx::wgmma_commit();
+}
+
+/// Waits for the product into c. The `kLater` products started after it may run on.
+template <int kLater = 0, int kColumns>
+ANYATTN_DEVICE void finish(Accumulator<kColumns>& c) {
+  ptx::wgmma_wait<kLater>();
+  pin(c);
+}
+
+/// Makes `kGroups` warpgroups start their products in rotation, so that the tensor cores serve one
+/// while the others do their arithmetic. All must take the same number of turns.
+template <int kGroups>
+class Turns {
+ public:
+  ANYATTN_DEVICE explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+  ANYATTN_DEVICE ~Turns() {
+    if (group_ == 0) take();  // absorbs the last pass
+  }
+
+  ANYATTN_DEVICE void take() { ptx::barrier_sync(1 + group_, 2 * kGroupThreads); }
+  ANYATTN_DEVICE void pass() {
+    ptx::barrier_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 2 * kGroupThreads);
+  }
+
+ private:
+  int group_;
+};
+
+}  // namespace anyattn::tile
