@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.26)
+project(anyattn VERSION 0.1.0 DESCRIPTION "Exact, memory-efficient attention" LANGUAGES CXX)
+
+option(ANYATTN_TESTS "Build the C++ tests" OFF)
+set(ANYATTN_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(cmake/JobPool.cmake)
+include(cmake/CudaArchs.cmake)
+include(cmake/ThirdPartyHeaders.cmake)
+
+anyattn_create_job_pool()
+anyattn_choose_cuda_archs(cuda_archs)
+anyattn_find_dlpack(dlpack_dir)
+find_package(Threads REQUIRED)
+
+if(ANYATTN_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${ANYATTN_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=${ANYATTN_SANITIZE})
+endif()
+
+# What every source of ours is compiled with.
+add_library(anyattn_internal INTERFACE)
+target_include_directories(anyattn_internal INTERFACE cpp cpp/include)
+target_include_directories(anyattn_internal SYSTEM INTERFACE ${dlpack_dir})
+target_compile_options(anyattn_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# The whole library as object files, which the shared library, the Python extension and the tests
+# each link. anyattn_add_objects(target sources...) adds to it.
+add_library(anyattn_objects INTERFACE)
+target_link_libraries(anyattn_objects INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+function(anyattn_add_objects target)
+  add_library(${target} OBJECT ${ARGN})
+  target_link_libraries(${target} PRIVATE anyattn_internal)
+  target_sources(anyattn_objects INTERFACE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+if(cuda_archs)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each target names its own
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()
+
+add_subdirectory(cpp)
+if(cuda_archs)
+  add_subdirectory(cuda)
+endif()
+include(cmake/Package.cmake)
+
+if(SKBUILD)  # a wheel is being built
+  add_subdirectory(bindings)
+endif()
+if(ANYATTN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,64 @@
+# Each target does its own set-up: a virtual environment in .venv, and incremental builds in build/.
+PYTHON ?= python3
+PYTEST_ARGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+
+.PHONY: demo test test-python test-cpp test-package test-compiled build lint format clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: test-compiled test-cpp test-package test-python
+
+test-python: build
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-compiled: build
+	$(BIN)/python tools/check_compiled.py build/python
+
+test-cpp: build/sanitized/build.ninja
+	$(BIN)/cmake --build build/sanitized
+	$(BIN)/ctest --test-dir build/sanitized --output-on-failure
+
+test-package: build
+	$(BIN)/cmake --install build/python --component cpp --prefix $(CURDIR)/build/prefix
+	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix \
+	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(BIN)/cmake --build build/example
+	$(BIN)/ctest --test-dir build/example --output-on-failure
+
+build: .venv/.installed
+	@echo "Building anyattn. The first time takes a few minutes; the log is build/python.log."
+	@mkdir -p build
+	@$(BIN)/python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir=build/python -e . \
+	  >build/python.log 2>&1 || { tail -n 60 build/python.log; exit 1; }
+	@grep -E -- '-- anyattn:|warning' build/python.log || true
+
+build/sanitized/build.ninja: | .venv/.installed
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DANYATTN_TESTS=ON -DANYATTN_CUDA_ARCHS=none \
+	  -DANYATTN_SANITIZE=address,undefined
+
+lint: build build/sanitized/build.ninja
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	sh tools/tidy.sh
+
+format: .venv/.installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+.venv/.installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=23.1'
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+clean:
+	rm -rf build

@@ -1,0 +1,171 @@
+// anyattn._core: conversion between Python and the public C++ API, and nothing else.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <exception>
+
+#include "anyattn/anyattn.h"
+#include "options.h"
+#include "tensor.h"
+#include "xla.h"
+
+namespace anyattn::bindings {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+/// A call's tensors and options, by name.
+class Arguments {
+ public:
+  explicit Arguments(nb::dict values) : values_(std::move(values)) {}
+
+  template <class T>
+  std::optional<T> get(const char* name) const {
+    const nb::handle value = find(name);
+    return value ? std::optional(nb::cast<T>(value)) : std::nullopt;
+  }
+
+  const DLTensor* tensor(const char* name) const {
+    const nb::handle value = find(name);
+    return value && nb::isinstance<Tensor>(value) ? nb::cast<const Tensor&>(value).get() : nullptr;
+  }
+
+  [[nodiscard]] Forward forward() const {
+    return {tensor("q"),   tensor("k"),   tensor("v"),
+            tensor("out"), tensor("lse"), read_options(*this)};
+  }
+
+ private:
+  nb::handle find(const char* name) const { return PyDict_GetItemString(values_.ptr(), name); }
+
+  nb::dict values_;
+};
+
+/// Lets Ctrl-C stop a long CPU call. Taking the GIL can be slow, so it is done seldom.
+class SignalPoll {
+ public:
+  bool operator()() {
+    const auto now = Clock::now();
+    if (now < due_) return false;
+    due_ = now + kPeriod;
+    const nb::gil_scoped_acquire gil;
+    return PyErr_CheckSignals() != 0;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kPeriod{100};
+
+  Clock::time_point due_ = Clock::now() + kPeriod;
+};
+
+void run_without_gil(const Plan& planned, const nb::dict& values, const Tensor* workspace,
+                     uintptr_t stream) {
+  const Forward call = Arguments(values).forward();
+  try {
+    const nb::gil_scoped_release released;
+    run(planned, call,
+        {.stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
+         .workspace = workspace != nullptr ? workspace->data() : nullptr,
+         .cancel = SignalPoll()});
+  } catch (const Cancelled&) {
+    throw nb::python_error();  // what the signal's handler raised
+  }
+}
+
+nb::tuple to_tuple(const Layout& layout) {
+  return nb::make_tuple(layout.shape, layout.strides, name_of(layout.dtype));
+}
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<UnsupportedError> unsupported(module, "UnsupportedError", PyExc_RuntimeError);
+  unsupported.attr("__module__") = "anyattn";
+  unsupported.attr("__doc__") = "The call is valid, but this build has no kernel for it.";
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    }
+  });
+}
+
+void bind_calls(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def(nb::init<nb::capsule, std::optional<std::string_view>>(), "capsule"_a,
+           "dtype"_a = nb::none())
+      .def("__init__",
+           [](Tensor* self, std::vector<int64_t> shape, std::vector<int64_t> strides,
+              std::string_view dtype, std::pair<int, int> device) {
+             new (self) Tensor({dtype_named(dtype), std::move(shape), std::move(strides)},
+                               {static_cast<DLDeviceType>(device.first), device.second});
+           })
+      .def_prop_ro("writable", &Tensor::writable)
+      .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.get()->dtype); })
+      .def_prop_ro("device", [](const Tensor& self) {
+        return std::pair<int, int>(self.get()->device.device_type, self.get()->device.device_id);
+      });
+
+  nb::class_<Plan>(module, "Plan", "What a call would run. See `explain`.")
+      .def_prop_ro("kernel", &Plan::kernel)
+      .def_prop_ro("target", &Plan::target)
+      .def_prop_ro(
+          "tile", [](const Plan& self) { return std::pair(self.tile().queries, self.tile().keys); })
+      .def_prop_ro("shared_bytes", &Plan::shared_bytes)
+      .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
+      .def_prop_ro("copies", [](const Plan& self) { return nb::tuple(nb::cast(self.copies())); })
+      .def_prop_ro("launches", &Plan::launches)
+      .def("__repr__", &Plan::to_string)
+      .attr("__module__") = "anyattn";
+
+  module.def("output_layouts", [](const nb::dict& values) {
+    const OutputLayouts layouts = output_layouts(Arguments(values).forward());
+    return nb::make_tuple(to_tuple(layouts.out), to_tuple(layouts.lse));
+  });
+  module.def(
+      "plan",
+      [](const nb::dict& values, std::string_view target) {
+        return plan(Arguments(values).forward(), target);
+      },
+      "arguments"_a, "target"_a = "");
+  module.def("run", run_without_gil, "plan"_a, "arguments"_a, "workspace"_a.none(), "stream"_a);
+}
+
+void bind_info(nb::module_& module) {
+  module.def("build_info", [] {
+    const BuildInfo info = build_info();
+    return nb::make_tuple(info.version, info.commit, info.compiler, info.cuda_compiler,
+                          info.targets, info.file);
+  });
+  module.def("devices", [] {
+    nb::list all;
+    for (const DeviceInfo& info : devices()) {
+      all.append(nb::make_tuple(static_cast<int>(info.device.device_type), info.device.device_id,
+                                info.name, info.target, info.processors, info.supported));
+    }
+    return all;
+  });
+  module.def("xla_handlers", [] {
+    nb::list all;
+    for (const XlaHandler& handler : xla_handlers()) {
+      all.append(nb::make_tuple(handler.name, handler.platform, nb::capsule(handler.function)));
+    }
+    return all;
+  });
+  module.attr("OLDEST_JAXLIB") = ANYATTN_JAXLIB;
+}
+
+}  // namespace
+}  // namespace anyattn::bindings
+
+NB_MODULE(_core, module) {
+  anyattn::bindings::bind_errors(module);
+  anyattn::bindings::bind_calls(module);
+  anyattn::bindings::bind_info(module);
+}

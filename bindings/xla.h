@@ -1,0 +1,16 @@
+// The handlers through which JAX calls the library.
+#pragma once
+
+#include <vector>
+
+namespace anyattn::bindings {
+
+struct XlaHandler {
+  const char* name;
+  const char* platform;
+  void* function;
+};
+
+std::vector<XlaHandler> xla_handlers();
+
+}  // namespace anyattn::bindings

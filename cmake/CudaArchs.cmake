@@ -1,0 +1,70 @@
+# Which GPU architectures to build for.
+
+set(ANYATTN_CUDA_ARCHS "" CACHE STRING
+  "GPU architectures, such as 80;90a, or none. Empty: the environment variable, else the GPUs present")
+
+function(_anyattn_present_archs result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listing RESULT_VARIABLE failed ERROR_QUIET)
+  set(archs "")
+  if(NOT failed)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" archs "${listing}")
+    list(TRANSFORM archs REPLACE "\\." "")
+    list(TRANSFORM archs REPLACE "^90$" "90a")
+    list(FILTER archs EXCLUDE REGEX "^[1-7][0-9]$")
+  endif()
+  set(${result} "${archs}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to the architectures, or to nothing for a CPU-only build, and says why.
+function(anyattn_choose_cuda_archs result)
+  set(${result} "" PARENT_SCOPE)
+  set(archs "${ANYATTN_CUDA_ARCHS}")
+  if(archs STREQUAL "")
+    set(archs "$ENV{ANYATTN_CUDA_ARCHS}")
+  endif()
+  if(archs STREQUAL "none")
+    message(STATUS "anyattn: CPU only (ANYATTN_CUDA_ARCHS=none)")
+    return()
+  endif()
+
+  string(REGEX MATCHALL "[^;, ]+" archs "${archs}")
+  foreach(arch IN LISTS archs)
+    if(NOT arch MATCHES "^([89][0-9]|1[0-9][0-9]|90a)$")
+      message(FATAL_ERROR "ANYATTN_CUDA_ARCHS has \"${arch}\"; write a list of compute "
+        "capabilities from 80 up, such as \"80;90a\" (90a is Hopper), or none.")
+    endif()
+  endforeach()
+
+  if(CMAKE_CUDA_COMPILER)
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
+  elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
+    set(nvcc "$ENV{CUDACXX}")
+  else()
+    find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin
+      PATHS /usr/local/cuda NO_CACHE)
+    if(nvcc)
+      set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
+    endif()
+  endif()
+  if(NOT nvcc AND archs)
+    message(FATAL_ERROR "ANYATTN_CUDA_ARCHS is \"${archs}\" but nvcc was not found. Put it on the "
+      "PATH, or set ANYATTN_CUDA_ARCHS=none for a CPU-only build.")
+  elseif(NOT nvcc)
+    message(STATUS "anyattn: CPU only (nvcc was not found)")
+    return()
+  endif()
+
+  set(reason "ANYATTN_CUDA_ARCHS")
+  if(NOT archs)
+    _anyattn_present_archs(archs)
+    set(reason "the GPUs present")
+  endif()
+  if(NOT archs)
+    set(archs 80 90a)
+    set(reason "the default, as no GPU from Ampere on is present")
+  endif()
+  list(REMOVE_DUPLICATES archs)
+  message(STATUS "anyattn: CUDA architectures ${archs} (${reason})")
+  set(${result} "${archs}" PARENT_SCOPE)
+endfunction()

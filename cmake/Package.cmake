@@ -1,0 +1,26 @@
+# The shared library and its CMake package: the install component "cpp".
+
+include(CMakePackageConfigHelpers)
+
+add_library(anyattn SHARED)
+add_library(anyattn::anyattn ALIAS anyattn)
+target_link_libraries(anyattn PRIVATE anyattn_objects)
+target_compile_features(anyattn PUBLIC cxx_std_20)
+target_include_directories(anyattn PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/include;${dlpack_dir}>"
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Sources keep compiling from release to release, but the aggregates grow, so binaries do not.
+set_target_properties(anyattn PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/anyattn)
+write_basic_package_version_file(anyattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS anyattn EXPORT anyattn COMPONENT cpp)
+install(EXPORT anyattn FILE anyattnConfig.cmake NAMESPACE anyattn:: DESTINATION ${package_dir}
+  COMPONENT cpp)
+install(FILES ${PROJECT_BINARY_DIR}/anyattnConfigVersion.cmake DESTINATION ${package_dir}
+  COMPONENT cpp)
+install(DIRECTORY cpp/include/anyattn ${dlpack_dir}/dlpack TYPE INCLUDE COMPONENT cpp)
+# DLPack is under the same licence as anyattn; its header carries its copyright notice.
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/dlpack COMPONENT cpp)
+install(FILES LICENSE TYPE DOC COMPONENT cpp)

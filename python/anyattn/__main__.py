@@ -1,0 +1,74 @@
+"""The command line: `python -m anyattn info` and `python -m anyattn bench`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from . import _info
+from ._bench.cases import SUITES
+
+
+def _print_info() -> None:
+    print(_info.build_info())
+    for device in _info.devices():
+        print(f"{device.label:<9} {device}")
+    installed = {name: metadata.version(names[0]) for name, names in _frameworks().items()}
+    print("arrays   ", ", ".join(f"{name} {version}" for name, version in installed.items()))
+
+
+def _frameworks() -> dict[str, list[str]]:
+    """Return the distributions that provide each framework, without importing any."""
+    providers = metadata.packages_distributions()
+    return {
+        name: providers[name] for name in ("numpy", "torch", "jax", "cupy") if name in providers
+    }
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m anyattn")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print the build and the devices")
+    bench = commands.add_parser("bench", help="time anyattn beside whichever peers import")
+    bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the best present")
+    bench.add_argument("--suite", choices=list(SUITES), nargs="+", help="default: all")
+    bench.add_argument(
+        "--only", default="", metavar="TEXT", help='cases whose name has this, as "d128"'
+    )
+    bench.add_argument(
+        "--sustained", action="store_true", help="one-second bursts, where power is the limit"
+    )
+    bench.add_argument(
+        "--output",
+        type=Path,
+        default=Path("anyattn-bench"),
+        metavar="FOLDER",
+        help="for the table, JSON and plot (default: %(default)s)",
+    )
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command == "info":
+            _print_info()
+            return 0
+        from ._bench.run import bench
+
+        return bench(
+            arguments.device,
+            arguments.suite or list(SUITES),
+            arguments.only,
+            arguments.sustained,
+            arguments.output,
+        )
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

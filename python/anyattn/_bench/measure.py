@@ -1,0 +1,92 @@
+"""The method: bursts of calls with rests between, the contenders taking turns, the median round."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from .cases import Case
+from .check import check
+from .contenders import OURS, contenders
+from .machines import Machine, Thunk, TorchCuda
+
+ROUNDS = 5
+REST_SECONDS = 0.03
+BURST_SECONDS = 0.015
+SUSTAINED_BURST_SECONDS = 1.0
+# A GPU call shorter than this would show a peer's Python and not its kernel.
+GRAPH_BELOW_SECONDS = 250e-6
+_CALLS_A_GRAPH = 10
+
+
+@dataclass
+class Row:
+    suite: str
+    case: str
+    flops: float
+    graphed: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
+    bytes_beyond_output: dict[str, int] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ratio(self) -> float | None:
+        """Our speed over the fastest other contender's."""
+        others = [seconds for name, seconds in self.seconds.items() if name != OURS]
+        return min(others) / self.seconds[OURS] if others and OURS in self.seconds else None
+
+
+@contextmanager
+def _recording_failure(row: Row, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        text = str(error).strip().partition("\n")[0]
+        memory = isinstance(error, MemoryError) or "out of memory" in text.lower()
+        row.failures[name] = "out of memory" if memory else f"{type(error).__name__}: {text}"
+
+
+def measure(suite: str, case: Case, machine: Machine, sustained: bool) -> Row:
+    row = Row(suite, str(case), case.flops)
+    calls: dict[str, Thunk] = {}
+    with _recording_failure(row, OURS):
+        inputs = [machine.randn(shape) for shape in case.shapes]
+        for name, (bind, computed) in contenders(case, machine).items():
+            with _recording_failure(row, name):
+                call = bind(computed, *inputs)
+                check(computed, machine, inputs, call())
+                if suite != "memory":
+                    calls[name] = call
+                elif (peak := machine.peak_bytes(call)) is not None:
+                    row.bytes_beyond_output[name] = max(0, peak - inputs[0].nbytes)
+    _race(row, calls, machine, SUSTAINED_BURST_SECONDS if sustained else BURST_SECONDS)
+    return row
+
+
+def _race(row: Row, calls: dict[str, Thunk], machine: Machine, burst: float) -> None:
+    def running() -> list[str]:
+        return [name for name in calls if name not in row.failures]
+
+    estimates = {}
+    for name in running():
+        with _recording_failure(row, name):
+            estimates[name] = machine.seconds(calls[name], 2)
+    per_call = 1
+    if isinstance(machine, TorchCuda) and min(estimates.values(), default=1) < GRAPH_BELOW_SECONDS:
+        row.graphed, per_call = True, _CALLS_A_GRAPH
+        for name in running():
+            with _recording_failure(row, name):
+                calls[name] = machine.graphed(calls[name], per_call)
+                estimates[name] = machine.seconds(calls[name], 2)
+
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name in running():
+            time.sleep(REST_SECONDS)
+            with _recording_failure(row, name):
+                repeats = max(1, round(burst / estimates[name]))
+                samples[name].append(machine.seconds(calls[name], repeats) / per_call)
+    row.seconds = {name: statistics.median(samples[name]) for name in running()}

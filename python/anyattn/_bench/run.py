@@ -1,0 +1,55 @@
+"""A whole run: its cases, progress and files."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from .._info import build_info
+from . import report
+from .cases import SUITES
+from .contenders import OURS
+from .machines import best_machine
+from .measure import Row, measure
+
+
+def bench(device: str | None, suites: list[str], only: str, sustained: bool, output: Path) -> int:
+    """Return the exit status: 1 if anyattn itself failed a case."""
+    machine = best_machine(device)
+    cases = [(s, c) for s in suites for c in SUITES[s][machine.device] if only in str(c)]
+    if not cases:
+        example = SUITES[suites[0]][machine.device][0]
+        raise ValueError(f'no case\'s name has "{only}"; they read like "{example}".')
+    output.mkdir(parents=True, exist_ok=True)
+
+    results: dict[str, list[Row]] = {}
+    for number, (suite, case) in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {suite}: {case}", file=sys.stderr, flush=True)
+        results.setdefault(suite, []).append(measure(suite, case, machine, sustained))
+    rows = [row for found in results.values() for row in found]
+
+    title = f"{machine.facts}{', sustained' * sustained}"
+    versions = (
+        f"PyTorch {machine.torch.__version__}" if machine.torch else "no PyTorch, so no peers"
+    )
+    tables = [report.table(suite, found, machine.device) for suite, found in results.items()]
+    text = "\n\n".join([f"# {title}", f"{machine.dtype}; {versions}.", *tables])
+    print(text)
+    (output / "results.md").write_text(text + "\n")
+    record = {
+        "build": asdict(build_info()),
+        "device": asdict(machine.facts),
+        "dtype": machine.dtype,
+        "peers": versions,
+        "sustained": sustained,
+        "rows": [asdict(row) | {"ratio": row.ratio} for row in rows],
+    }
+    (output / "results.json").write_text(json.dumps(record, indent=1) + "\n")
+    try:
+        report.plot(results, title, machine.device, output / "results.png")
+    except ImportError:
+        print("\nNo plot: `pip install matplotlib` to get one.")
+    print(f"\nWritten to {output}/")
+    return int(any(OURS in row.failures for row in rows))

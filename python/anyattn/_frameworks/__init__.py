@@ -1,0 +1,58 @@
+"""Finds the adapter for an array. One is imported only when its framework's array is first seen."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .base import Framework
+
+# A framework's module, and its classes of array.
+_KNOWN = {
+    "jax": ("Array", "ShapeDtypeStruct"),
+    "cupy": ("ndarray",),
+    "numpy": ("ndarray",),
+}
+_by_type: dict[type, Framework] = {}
+
+
+def of(name: str, array: object) -> Framework:
+    # First, and with no cache, so that torch.compile can trace it.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        from .torch import FRAMEWORK
+
+        return FRAMEWORK
+    framework = _by_type.get(type(array))
+    if framework is None:
+        adapter = importlib.import_module(f"{__name__}.{_adapter_name(name, array)}")
+        framework = _by_type[type(array)] = adapter.FRAMEWORK
+    return framework
+
+
+def require_same(framework: Framework, arrays: Mapping[str, Any]) -> None:
+    q = arrays["q"]
+    for name, array in arrays.items():
+        if type(array) is type(q):
+            continue
+        theirs, ours = of(name, array).name_for(array), framework.name_for(q)
+        if theirs != ours:
+            raise TypeError(
+                f"attention: {name} is a {theirs} array but q is a {ours} array; all arrays must "
+                f"come from one framework. Convert {name} with {ours}'s from_dlpack."
+            )
+
+
+def _adapter_name(name: str, array: object) -> str:
+    for module_name, classes in _KNOWN.items():
+        module = sys.modules.get(module_name)
+        if module and isinstance(array, tuple(getattr(module, c) for c in classes)):
+            return module_name
+    if hasattr(array, "__dlpack__") and hasattr(array, "__array_namespace__"):
+        return "array_api"
+    raise TypeError(
+        f"attention: {name} is a {type(array).__name__}; it must be an array of PyTorch, JAX, CuPy "
+        "or NumPy, or one that has __dlpack__ and __array_namespace__."
+    )

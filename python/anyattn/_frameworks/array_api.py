@@ -1,0 +1,70 @@
+"""Any DLPack producer that has an array namespace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import _core
+from .._info import CPU
+from .._options import integer_list
+from .base import EagerFramework, Layout
+
+_LEGACY_DEFAULT_STREAM = 1  # to DLPack and to CUDA alike
+
+
+def capsule(array: Any, stream: int | None = None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # a producer from before DLPack 1.0
+        return array.__dlpack__(stream=stream)
+
+
+def in_memory_order(
+    layout: Layout, empty: Callable[[tuple[int, ...]], Any], permute: Callable[[Any, Any], Any]
+) -> Any:
+    """Allocate a dense layout as a row-major array with its axes permuted."""
+    shape, strides, _ = layout
+    axes = range(len(shape))
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    array = empty(tuple(shape[axis] for axis in order))
+    return array if order == list(axes) else permute(array, tuple(map(order.index, axes)))
+
+
+class ArrayApi(EagerFramework):
+    def name_for(self, array: Any) -> str:
+        return str(getattr(array.__array_namespace__(), "__name__", type(array).__name__))
+
+    def dtype_name(self, dtype: Any, like: Any) -> str:
+        namespace = like.__array_namespace__()
+        for name in ("float32", "float64", "float16", "bfloat16"):
+            if not isinstance(dtype, str) and getattr(namespace, name, None) == dtype:
+                return name
+        return super().dtype_name(dtype, like)
+
+    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
+        namespace = like.__array_namespace__()
+        checked = integer_list(name, values).tolist()
+        return namespace.asarray(checked, dtype=namespace.int64, device=like.device)
+
+    def export(self, name: str, array: Any) -> _core.Tensor:
+        return _core.Tensor(capsule(array, self.stream(array) or None))
+
+    def empty(self, layout: Layout, like: Any) -> Any:
+        namespace = like.__array_namespace__()
+        dtype = getattr(namespace, layout[2])
+        return in_memory_order(
+            layout,
+            lambda shape: namespace.empty(shape, dtype=dtype, device=like.device),
+            lambda array, axes: namespace.permute_dims(array, axes),
+        )
+
+    def stream(self, like: Any) -> int:
+        """The array API has no streams; the CUDA array interface may name the producer's."""
+        if like.__dlpack_device__()[0] == CPU:
+            return 0
+        interface = getattr(like, "__cuda_array_interface__", {})
+        return int(interface.get("stream") or _LEGACY_DEFAULT_STREAM)
+
+
+FRAMEWORK = ArrayApi()

@@ -1,0 +1,63 @@
+"""PyTorch's tensors as memory, below autograd and tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from .. import _core
+from .._info import CPU, CUDA
+from .._options import integer_list
+from .base import Call, EagerFramework, Layout
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Tensors(EagerFramework):
+    name = "PyTorch"
+
+    def dtype_name(self, dtype: Any, like: Any) -> str:
+        return (
+            _name_of(dtype) if isinstance(dtype, torch.dtype) else super().dtype_name(dtype, like)
+        )
+
+    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.tensor(values, device=like.device)
+        return torch.from_numpy(integer_list(name, values)).to(like.device, non_blocking=True)
+
+    def describe(self, name: str, array: Any) -> _core.Tensor:
+        if not array.is_meta:
+            return self.tensor(name, array)
+        on_gpu = torch.cuda.is_available()
+        device = (CUDA, torch.cuda.current_device()) if on_gpu else (CPU, 0)
+        return _core.Tensor(array.shape, array.stride(), _name_of(array.dtype), device)
+
+    def export(self, name: str, array: Any) -> _core.Tensor:
+        if array.is_neg():  # a lazy negation, which DLPack would drop
+            if name == "out":
+                raise BufferError("it is a negated view")
+            array = array.resolve_neg()
+        # Unlike __dlpack__, this takes a tensor on any device and makes no stream wait.
+        return _core.Tensor(to_dlpack(array))
+
+    def empty(self, layout: Layout, like: Any) -> Any:
+        shape, strides, dtype = layout
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=like.device)
+
+    def stream(self, like: Any) -> int:
+        return torch._C._cuda_getCurrentRawStream(like.get_device()) if like.is_cuda else 0
+
+    def forward(self, call: Call) -> tuple[Any, Any]:
+        result = super().forward(call)
+        if "out" in call.arrays:
+            torch.autograd.graph.increment_version(call.arrays["out"])
+        return result
+
+
+TENSORS = Tensors()

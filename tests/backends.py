@@ -1,0 +1,162 @@
+"""Each framework on each device, behind one interface: NumPy arrays go in and come back."""
+
+import functools
+import importlib
+
+import anyattn
+import ml_dtypes
+import numpy as np
+import reference
+
+
+def randn(shape, dtype, seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return values.astype(reference.DTYPES[dtype])
+
+
+def inputs(dtype, queries, keys=None, heads=2, kv_heads=None, dim=64, value_dim=None, batch=(2,)):
+    keys, kv_heads = queries if keys is None else keys, heads if kv_heads is None else kv_heads
+    return (
+        randn((*batch, queries, heads, dim), dtype, 1),
+        randn((*batch, keys, kv_heads, dim), dtype, 2),
+        randn((*batch, keys, kv_heads, value_dim or dim), dtype, 3),
+    )
+
+
+def _memory_of(view):
+    """Returns the whole buffer under a view, and the view's offset and strides in elements."""
+    base = view
+    while getattr(base, "base", None) is not None:
+        base = base.base
+    offset = (view.ctypes.data - base.ctypes.data) // view.itemsize if view.size else 0
+    return base.ravel("K").view(view.dtype), offset, [s // view.itemsize for s in view.strides]
+
+
+class Backend:
+    """`put` keeps a view's strides, offset and surroundings wherever the framework has views."""
+
+    on_gpu = False
+    has_views = True
+
+    @property
+    def dtypes(self):
+        return (
+            ["bfloat16", "float16"]
+            if self.on_gpu
+            else ["float32", "bfloat16", "float16", "float64"]
+        )
+
+    @property
+    def dtype(self):
+        return self.dtypes[0]
+
+    def put(self, array):
+        return array
+
+    def get(self, array):
+        return np.asarray(array)
+
+    def put_options(self, options):
+        return {n: self.put(x) if isinstance(x, np.ndarray) else x for n, x in options.items()}
+
+    def attention(self, q, k, v, **options):
+        given = [self.put(x) for x in (q, k, v)]
+        out, lse = anyattn.attention(*given, return_lse=True, **self.put_options(options))
+        assert type(out) is type(lse) is type(given[0])
+        return self.get(out), self.get(lse)
+
+    def check(self, q, k, v, **options):
+        out, lse = self.attention(q, k, v, **options)
+        assert out.dtype == q.dtype
+        reference.assert_matches(out, lse, q, k, v, **options)
+        return out, lse
+
+
+class Torch(Backend):
+    def __init__(self, device):
+        self.torch = importlib.import_module("torch")
+        self.device, self.on_gpu = device, device == "cuda"
+        if self.on_gpu and not self.torch.cuda.is_available():
+            raise LookupError("PyTorch sees no GPU")
+
+    def put(self, array):
+        if array.size == 0 or min(array.strides, default=0) < 0:  # which PyTorch cannot express
+            array = np.array(array, order="C")
+        memory, offset, strides = _memory_of(array)
+        bits = self.torch.tensor(memory.view(f"i{array.itemsize}"), device=self.device)
+        dtype = getattr(self.torch, array.dtype.name)
+        if array.size == 0:
+            return bits.new_empty(array.shape, dtype=dtype)
+        return bits.view(dtype).as_strided(array.shape, strides, offset)
+
+    def get(self, array):
+        assert array.device.type == self.device
+        if array.dtype == self.torch.bfloat16:
+            return array.detach().cpu().view(self.torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return array.detach().cpu().numpy()
+
+
+class CuPy(Backend):
+    on_gpu = True
+
+    def __init__(self):
+        self.cupy = importlib.import_module("cupy")
+        if not self.cupy.cuda.is_available():
+            raise LookupError("CuPy sees no GPU")
+
+    def put(self, array):
+        if array.size == 0:
+            return self.cupy.empty(array.shape, array.dtype)
+        memory, offset, _ = _memory_of(array)
+        bits = self.cupy.asarray(memory.view(f"i{array.itemsize}"))
+        start = bits.data + offset * array.itemsize
+        return self.cupy.ndarray(array.shape, array.dtype, start, array.strides)
+
+    def get(self, array):
+        if array.size == 0:
+            return np.empty(array.shape, array.dtype)
+        return array.view(f"i{array.itemsize}").get().view(array.dtype)
+
+
+class Jax(Backend):
+    has_views = False
+
+    def __init__(self, platform):
+        self.jax = importlib.import_module("jax")
+        self.on_gpu = platform == "cuda"
+        try:
+            self.device = self.jax.devices(platform)[0]
+        except RuntimeError:
+            raise LookupError("JAX sees no GPU") from None
+
+    @property
+    def dtypes(self):
+        return [dtype for dtype in super().dtypes if dtype != "float64"]
+
+    def put(self, array):
+        return self.jax.device_put(array, self.device)
+
+    def get(self, array):
+        assert array.devices() == {self.device}
+        return np.asarray(array)
+
+
+_MAKERS = {
+    "numpy": Backend,
+    "torch-cpu": lambda: Torch("cpu"),
+    "jax-cpu": lambda: Jax("cpu"),
+    "torch-cuda": lambda: Torch("cuda"),
+    "jax-cuda": lambda: Jax("cuda"),
+    "cupy": CuPy,
+}
+CPU = ["numpy", "torch-cpu", "jax-cpu"]
+GPU = ["torch-cuda", "jax-cuda", "cupy"]
+
+
+@functools.cache
+def find(name):
+    """Returns the back end, or the reason that it is absent."""
+    try:
+        return _MAKERS[name]()
+    except (ImportError, LookupError) as error:
+        return str(error)

@@ -1,0 +1,92 @@
+import os
+
+# JAX shares the GPU with PyTorch and CuPy here, and gets four CPU devices to shard over.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import backends
+import hypothesis
+import numpy as np
+import pytest
+from anyattn._frameworks.base import EagerFramework
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)  # fmt: skip
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("seeded"), max_examples=1000
+)
+hypothesis.settings.load_profile("seeded")
+
+# The CPU kernels of each instruction set, and the GPU's: what a test of the kernels should cover.
+KERNELS = ["avx512", "avx2", "baseline", "torch-cuda"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--large", action="store_true", help="also run the cases of tens of gigabytes")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("large") and not config.getoption("--large"):
+            item.add_marker(pytest.mark.skip(reason="needs --large"))
+
+
+def _params(*names):
+    return [pytest.param(n, marks=[pytest.mark.gpu] * (n in backends.GPU)) for n in names]
+
+
+def _backend(request, name):
+    found = backends.find(name)
+    if isinstance(found, str):
+        required = name in backends.GPU and request.config.getoption("--require-gpu")
+        (pytest.fail if required else pytest.skip)(found)
+    return found
+
+
+def _backend_fixture(*names):
+    @pytest.fixture(params=_params(*names))
+    def fixture(request):
+        return _backend(request, request.param)
+
+    return fixture
+
+
+backend = _backend_fixture(*backends.CPU, *backends.GPU)
+viewing_backend = _backend_fixture("numpy", "torch-cpu", "torch-cuda", "cupy")
+torch_backend = _backend_fixture("torch-cpu", "torch-cuda")
+jax_backend = _backend_fixture("jax-cpu", "jax-cuda")
+gpu_backend = _backend_fixture(*backends.GPU)
+torch_cuda = _backend_fixture("torch-cuda")
+cupy_backend = _backend_fixture("cupy")
+
+
+@pytest.fixture(params=_params(*KERNELS))
+def kernels(request, monkeypatch):
+    if request.param in backends.GPU:
+        return _backend(request, request.param)
+    import anyattn
+
+    monkeypatch.setenv("ANYATTN_TARGET", request.param)
+    if anyattn.explain(*[np.zeros((1, 1, 1))] * 3).target != request.param:
+        pytest.skip(f"this CPU has no {request.param}")
+    return _backend(request, "numpy")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_allocations(monkeypatch):
+    """Outputs and workspaces start as NaN, so that nothing unwritten goes unseen."""
+    launch = EagerFramework.launch
+
+    def poisoned_launch(self, *arguments):
+        class Poisoning(type(self)):
+            def empty(self, layout, like):
+                array = super().empty(layout, like)
+                array[...] = 255 if layout[2] == "uint8" else float("nan")
+                return array
+
+        return launch(Poisoning(), *arguments)
+
+    monkeypatch.setattr(EagerFramework, "launch", poisoned_launch)

@@ -1,0 +1,5 @@
+foreach(name api band overlap planner)
+  add_executable(test_${name} test_${name}.cpp)
+  target_link_libraries(test_${name} PRIVATE anyattn_internal anyattn_objects)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()

@@ -1,0 +1,111 @@
+// The public API. Accuracy is tested from Python; this is where the sanitizers see the kernels.
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <thread>
+
+#include "testing.h"
+
+namespace anyattn::testing {
+namespace {
+
+/// With v all ones, a row's output is 1 if it sees a key and else 0.
+template <class Element>
+void check_ragged(DLDataType dtype, Element one, int64_t queries, int64_t keys, int64_t dim) {
+  Array q({2, queries, 6, dim}, dtype), k({1, keys, 2, dim}, dtype),
+      v({2, keys, 2, dim + 2}, dtype);
+  Array out({2, queries, 6, dim + 2});
+  for (Array* input : {&q, &k, &v}) input->allocate(one);
+  out.allocate(NAN);
+  const Forward call{.q = &q.tensor,
+                     .k = &k.tensor,
+                     .v = &v.tensor,
+                     .out = &out.tensor,
+                     .options = {.causal = true, .window = {.left = 100}}};
+  run(plan(call), call);
+  int64_t index = 0;
+  for (const float x : out.values<float>()) {
+    const int64_t query = index++ / (6 * (dim + 2)) % queries;
+    check(std::abs(x - (query >= queries - keys ? 1.F : 0.F)) < 1e-5);
+  }
+}
+
+void kernels_stay_within_ragged_tensors() {
+  for (const char* target : {"baseline", "avx2", "avx512"}) {
+    setenv("ANYATTN_TARGET", target, 1);
+    for (const int64_t queries : {1, 23, 190}) {
+      for (const int64_t keys : {0, 1, 97, 205}) {
+        check_ragged(kFloat32, 1.F, queries, keys, 19);
+        check_ragged(kBFloat16, uint16_t{0x3f80}, queries, keys, 1);
+        check_ragged({kDLFloat, 16, 1}, uint16_t{0x3c00}, queries, keys, 30);
+        check_ragged({kDLFloat, 64, 1}, 1.0, queries, keys, 7);
+      }
+    }
+  }
+  unsetenv("ANYATTN_TARGET");
+}
+
+struct Call {
+  Array x{{4, 600, 2, 16}}, out{{4, 600, 2, 16}};
+  Forward forward{&x.tensor, &x.tensor, &x.tensor, &out.tensor};
+
+  void allocate() { x.allocate(2.F), out.allocate(NAN); }
+};
+
+void a_plan_needs_no_memory_and_serves_like_calls_only() {
+  Call call;
+  const Plan planned = plan(call.forward);
+  check_throws<ValueError>("q's data pointer is null", [&] { run(planned, call.forward); });
+  call.allocate();
+  run(planned, call.forward, {.threads = 1});
+  check(call.out.values<float>().back() == 2);
+  check_throws<ValueError>("can only be inspected",
+                           [&] { run(plan(call.forward, "baseline"), call.forward); });
+  call.forward.options.q_offset = 0;
+  call.forward.options.causal = true;
+  check_throws<ValueError>("differ from the plan's", [&] { run(planned, call.forward); });
+}
+
+void malformed_tensors_are_refused() {
+  Call call;
+  check_throws<ValueError>("k is missing", [&] { plan({.q = &call.x.tensor}); });
+  const auto with_q = [&](const Array& q) {
+    plan({&q.tensor, &call.x.tensor, &call.x.tensor, &call.out.tensor});
+  };
+  check_throws<ValueError>("negative size", [&] { with_q(Array({4, -1, 2, 16})); });
+  check_throws<ValueError>("2^52", [&] { with_q(Array({INT64_MAX, INT64_MAX, 2, 16})); });
+  check_throws<ValueError>("strides span",
+                           [&] { with_q(Array({4, 600, 2, 16}, kFloat32, {INT64_MIN, 1, 1, 1})); });
+  check_throws<TypeError>("float32x4", [&] { with_q(Array({4, 600, 2, 16}, {kDLFloat, 32, 4})); });
+  const Array lse({4, 600, 2});
+  call.forward.lse = &lse.tensor;
+  check_throws<ValueError>("it must be (4, 2, 600)", [&] { plan(call.forward); });
+}
+
+void a_device_without_kernels_is_named() {
+  Call call;
+  call.x.tensor.device = call.out.tensor.device = {kDLROCM, 1};
+  check_throws<UnsupportedError>("rocm:1", [&] { plan(call.forward); });
+}
+
+void cancel_is_polled_on_the_calling_thread() {
+  Call call;
+  call.allocate();
+  const auto caller = std::this_thread::get_id();
+  const auto cancel = [&] { return std::this_thread::get_id() == caller; };
+  check_throws<Cancelled>("cancelled", [&] {
+    run(plan(call.forward), call.forward, {.threads = 1, .cancel = cancel});
+  });
+  run(plan(call.forward), call.forward, {.cancel = [&] { return !cancel(); }});
+  check(std::ranges::all_of(call.out.values<float>(), [](float x) { return x == 2; }));
+}
+
+}  // namespace
+}  // namespace anyattn::testing
+
+int main() {
+  using namespace anyattn::testing;
+  return run_all({kernels_stay_within_ragged_tensors,
+                  a_plan_needs_no_memory_and_serves_like_calls_only, malformed_tensors_are_refused,
+                  a_device_without_kernels_is_named, cancel_is_polled_on_the_calling_thread});
+}

@@ -1,0 +1,128 @@
+"""The build's decisions, and that the compiled-code check can fail."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+GIB = 2**30
+pytestmark = pytest.mark.skipif(shutil.which("cmake") is None, reason="needs CMake")
+
+
+def cmake(tmp_path, script, **environment):
+    (tmp_path / "script.cmake").write_text(f"cmake_minimum_required(VERSION 3.26)\n{script}")
+    inherited = {
+        n: x
+        for n, x in os.environ.items()
+        if n not in ("MAX_JOBS", "ANYATTN_CUDA_ARCHS", "CUDACXX")
+    }
+    done = subprocess.run([shutil.which("cmake"), "-P", tmp_path / "script.cmake"], text=True,
+                          env=inherited | environment, capture_output=True)  # fmt: skip
+    return " ".join((done.stdout + done.stderr).split())
+
+
+def pool_size(tmp_path, files, **environment):
+    """On a machine of 128 cores and 16 GiB."""
+    for name, text in (
+        {"proc/meminfo": "MemTotal: 1 kB\nMemAvailable:   16777216 kB\n"} | files
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    script = f"""include({ROOT}/cmake/JobPool.cmake)
+    set(ANYATTN_JOB_MIB 1024)
+    anyattn_available_mib(mib {tmp_path})
+    anyattn_pool_size(size reason 128 ${{mib}})
+    message(${{size}})"""
+    return cmake(tmp_path, script, **environment)
+
+
+@pytest.mark.parametrize(
+    ("files", "size"),
+    [
+        ({}, 16),
+        ({"proc/meminfo": "MemAvailable: 1073741824 kB"}, 128),
+        ({"proc/meminfo": "MemAvailable: 1000 kB"}, 1),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": f"{4 * GIB}\n"}, 4),
+        ({"proc/self/cgroup": "0::/pod/job\n", "sys/fs/cgroup/pod/job/memory.max": "max\n",
+          "sys/fs/cgroup/pod/memory.max": f"{8 * GIB}\n",
+          "sys/fs/cgroup/pod/memory.stat": f"anon {3 * GIB}\nfile {4 * GIB}\n"}, 5),
+        ({"proc/self/cgroup": "4:memory:/job\n",
+          "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
+          "sys/fs/cgroup/memory/job/memory.limit_in_bytes": f"{2 * GIB}\n"}, 2),
+    ],
+)  # fmt: skip
+def test_the_job_pool_fits_the_memory(tmp_path, files, size):
+    assert pool_size(tmp_path, files) == str(size)
+
+
+def test_max_jobs(tmp_path):
+    assert pool_size(tmp_path, {}, MAX_JOBS="3") == "3"
+    assert 'MAX_JOBS is "0"' in pool_size(tmp_path, {}, MAX_JOBS="0")
+
+
+@pytest.mark.parametrize(
+    ("setting", "programs", "expected"),
+    [
+        ("", {}, "CPU only (nvcc was not found) []"),
+        ("90a", {}, "nvcc was not found. Put it on the PATH"),
+        ("none", {"nvcc": ""}, "CPU only (ANYATTN_CUDA_ARCHS=none) []"),
+        ("", {"nvcc": ""}, "[80;90a]"),
+        ("", {"nvcc": "", "nvidia-smi": "echo 9.0; echo 7.5; echo 8.6; echo 9.0"}, "[90a;86]"),
+        ("80;87;90a", {"nvcc": ""}, "[80;87;90a]"),
+        ("9.0", {"nvcc": ""}, 'ANYATTN_CUDA_ARCHS has "9.0"'),
+    ],
+)
+def test_choice_of_architectures(tmp_path, setting, programs, expected):
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    script = f"""include({ROOT}/cmake/CudaArchs.cmake)
+    set(CMAKE_IGNORE_PATH /usr/local/cuda /usr/local/cuda/bin)
+    anyattn_choose_cuda_archs(archs)
+    message("[${{archs}}]")"""
+    environment = {"PATH": str(tmp_path), "CUDA_HOME": "", "CUDA_PATH": ""}
+    assert expected in cmake(tmp_path, script, ANYATTN_CUDA_ARCHS=setting, **environment)
+
+
+def test_header_packages_are_pinned_alike():
+    pinned = re.findall(
+        r"_VERSION ([\d.]+)\)", (ROOT / "cmake/ThirdPartyHeaders.cmake").read_text()
+    )
+    requirements = (ROOT / "pyproject.toml").read_text()
+    assert f"jaxlib=={pinned[0]}" in requirements
+    assert f"apache-tvm-ffi=={pinned[1]}" in requirements
+
+
+@pytest.fixture
+def check_compiled():
+    spec = importlib.util.spec_from_file_location(
+        "check_compiled", ROOT / "tools/check_compiled.py"
+    )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+def test_the_check_finds_narrow_products_serialisation_and_spills(tmp_path, check_compiled):
+    binary = tmp_path / "planted.cu.o"
+    subprocess.run(["sh", ROOT / "cmake/keep_ptxas_report.sh", "nvcc", "-std=c++20", "-Xptxas=-v",
+                    "-gencode=arch=compute_90a,code=sm_90a", f"-I{ROOT}/cuda", "-c",
+                    ROOT / "tests/planted_faults.cu", "-o", binary], check=True)  # fmt: skip
+    faults = "\n".join(check_compiled.faults_of(binary))
+    assert "products of widths [32], not [128]" in faults
+    assert "(C75" in faults
+    assert "has a stack of" in faults
+
+
+def test_the_check_finds_shared_avx_code(check_compiled):
+    symbols = (
+        "00 W int const& std::min<int>(int const&, int const&)\n00 W anyattn::cpu::avx2::f()\n"
+    )
+    (fault,) = check_compiled.symbol_faults(symbols, "avx2")
+    assert "std::min" in fault

@@ -1,0 +1,85 @@
+"""`python -m anyattn`, on cases small enough for a test. No timing is asserted."""
+
+import inspect
+import json
+from importlib import metadata
+from pathlib import Path
+
+import anyattn
+import pytest
+from anyattn.__main__ import main
+from anyattn._bench import cases, contenders, machines, run
+
+SMALL = [cases.Case(1, 100, 2, 128, causal=True), cases.Case(2, 64, 4, 32, kv_heads=2)]
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    monkeypatch.setitem(cases.SUITES, "forward", {"cpu": SMALL})
+    monkeypatch.setitem(
+        cases.SUITES, "window", {"cpu": [cases.Case(1, 200, 1, 16, True, window=20)]}
+    )
+    monkeypatch.setitem(cases.SUITES, "memory", {"cpu": SMALL[:1]})
+
+    def invoke(*arguments):
+        status = main(["bench", "--device", "cpu", "--output", str(tmp_path), *arguments])
+        return status, json.loads((tmp_path / "results.json").read_text())["rows"]
+
+    return invoke
+
+
+def test_info_shows_what_is_loaded(capsys):
+    info = anyattn.build_info()
+    assert Path(info.file) == Path(anyattn._core.__file__)
+    assert info.version == anyattn.__version__ == metadata.version("anyattn")
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in (info.file, info.commit, "baseline", "threads", "numpy"))
+
+
+def test_options_show_in_the_signature():
+    parameters = inspect.signature(anyattn.attention).parameters
+    assert parameters["causal"].default is False
+    assert parameters["window"].kind is inspect.Parameter.KEYWORD_ONLY
+
+
+def test_bench_writes_a_table_json_and_a_plot(bench, tmp_path, capsys):
+    status, rows = bench("--suite", "forward", "window", "memory")
+    assert status == 0
+    assert [row["failures"] for row in rows] == [{}] * 4
+    assert rows[0]["ratio"] == rows[0]["seconds"]["PyTorch"] / rows[0]["seconds"]["anyattn"]
+    assert set(rows[2]["seconds"]) == {"anyattn", "anyattn causal"}
+    assert "anyattn" in rows[3]["bytes_beyond_output"]
+    assert "Geometric mean" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    assert "[4/4]" in capsys.readouterr().err
+
+
+def test_a_failing_peer_is_a_row(bench, monkeypatch, tmp_path):
+    def greedy(case, q, k, v):
+        raise MemoryError
+
+    peers = {"greedy": greedy, "wrong": lambda case, q, k, v: lambda: q}
+    monkeypatch.setattr(contenders, "peers", lambda *_: peers)
+    status, (row,) = bench("--suite", "forward", "--only", "d128")
+    assert status == 0
+    assert list(row["seconds"]) == ["anyattn"]
+    assert row["failures"]["greedy"] == "out of memory"
+    assert "wrong result" in row["failures"]["wrong"]
+    assert "out of memory" in (tmp_path / "results.md").read_text()
+
+
+def test_bench_fails_if_we_are_wrong(bench, monkeypatch):
+    monkeypatch.setattr(contenders, "attention", lambda q, k, v, **_: q)
+    assert bench("--suite", "forward", "--only", "d128")[0] == 1
+
+
+def test_bench_needs_no_pytorch(bench, monkeypatch):
+    monkeypatch.setattr(run, "best_machine", lambda device: machines.NumpyCpu())
+    status, rows = bench("--suite", "forward")
+    assert (status, list(rows[1]["seconds"])) == (0, ["anyattn"])
+
+
+def test_a_filter_that_matches_nothing(capsys):
+    assert main(["bench", "--device", "cpu", "--only", "d7000"]) == 2
+    assert 'no case\'s name has "d7000"' in capsys.readouterr().err

@@ -1,0 +1,108 @@
+"""What `attention` computes, in every framework and on every device that is present."""
+
+import anyattn
+import numpy as np
+import pytest
+import reference
+from backends import inputs, randn
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_dtype(backend, causal):
+    for dtype in backend.dtypes:
+        backend.check(*inputs(dtype, 150, 333, heads=6, kv_heads=2, value_dim=40), causal=causal)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 0.3},
+        {"scale": 0},
+        {"scale": -0.2, "causal": True},
+        {"causal": True, "q_offset": 0},
+        {"causal": True, "q_offset": -30},
+        {"causal": True, "q_offset": [5, 200]},
+        {"causal": True, "q_offset": np.array([-7, 90], np.int32)},
+        {"window": (20, 7), "q_offset": np.array([130], np.int64)},
+        {"window": (None, 3)},
+        {"window": (0, 0)},
+        {"window": (40, 99), "causal": True},
+        {"window": (None, None), "scale": None, "q_offset": None},
+    ],
+    ids=str,
+)
+def test_options(backend, options):
+    backend.check(*inputs(backend.dtype, 130, 260), **options)
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (2, 3), (2, 1, 3, 2)], ids=str)
+def test_any_batch_rank(backend, batch):
+    offsets = np.arange(np.prod(batch, dtype=int), dtype=np.int32).reshape(batch) * 3
+    backend.check(*inputs(backend.dtype, 20, 70, batch=batch), causal=True, q_offset=offsets)
+
+
+@pytest.mark.parametrize(
+    ("k_batch", "v_batch"), [((1, 1, 1), (1, 1, 1)), ((2, 1, 4), (2, 1, 4)), ((1, 3, 1), (2, 1, 4))]
+)
+@pytest.mark.parametrize("dim", [32, 27])
+def test_keys_and_values_broadcast(backend, k_batch, v_batch, dim):
+    shapes = (2, 3, 4, 9, 4, dim), (*k_batch, 50, 2, dim), (*v_batch, 50, 2, dim)
+    q, k, v = (randn(shape, backend.dtype, seed) for seed, shape in enumerate(shapes))
+    backend.check(q, k, v, causal=True, q_offset=np.array([[3], [40], [11]], np.int32))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"queries": 0}, {"keys": 0}, {"heads": 0}, {"heads": 0, "kv_heads": 2}, {"batch": (2, 0)}],
+    ids=str,
+)
+def test_empty_axes(backend, sizes):
+    backend.check(*inputs(backend.dtype, **{"queries": 5, "keys": 7} | sizes), causal=True)
+
+
+def test_float32_output_is_not_rounded_first(backend):
+    for dtype in backend.dtypes:
+        q, k, v = inputs(dtype, 70, 90)
+        out, lse = backend.attention(q, k, v, out_dtype=backend.put(np.zeros(1, np.float32)).dtype)
+        assert out.dtype == np.float32
+        assert (out != out.astype(np.float16)).mean() > 0.9
+        reference.assert_matches(out, lse, q, k, v)
+
+
+def test_lse_is_returned_only_on_request(backend):
+    q, k, v = inputs(backend.dtype, 33)
+    out = anyattn.attention(*map(backend.put, (q, k, v)))
+    reference.assert_matches(backend.get(out), None, q, k, v)
+
+
+@pytest.mark.parametrize("dim", [59, 111])
+def test_odd_head_size_with_one_query(backend, dim):
+    backend.check(*inputs(backend.dtype, 1, 239, dim=dim))
+
+
+def test_more_queries_than_keys(backend):
+    out, lse = backend.check(*inputs(backend.dtype, 34, 1), causal=True)
+    assert (out[:, :33] == 0).all()
+    assert (lse[..., :33] == -np.inf).all()
+
+
+def test_one_sided_window_sees_both_keys(backend):
+    given = inputs(backend.dtype, 8, 2)
+    out, _ = backend.check(*given, window=(1, None))
+    np.testing.assert_array_equal(out, backend.attention(*given)[0])
+
+
+def test_huge_scores_give_the_value(backend):
+    x = np.full((1, 1, 1, 64), 133120, reference.DTYPES["bfloat16"])
+    out, lse = backend.check(x, x, x)
+    np.testing.assert_array_equal(out, x)
+    assert np.isfinite(lse).all()
+
+
+def test_explain_describes_the_call(backend):
+    plan = anyattn.explain(*map(backend.put, inputs(backend.dtype, 300)), causal=True)
+    assert isinstance(plan, anyattn.Plan)
+    assert plan.kernel.startswith("hopper_forward" if backend.on_gpu else "cpu_forward")
+    assert (plan.shared_bytes > 0) == backend.on_gpu
+    assert (plan.copies, plan.launches, plan.workspace_bytes) == ((), 1, 0)
+    assert plan.kernel in str(plan)

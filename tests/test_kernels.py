@@ -1,0 +1,199 @@
+"""Every kernel, on the sizes and values where tiling and online softmax go wrong."""
+
+import anyattn
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import reference
+from backends import inputs, randn
+
+HEAD_SIZES = [(1, 1), (16, 32), (59, 59), (64, 64), (72, 80), (96, 88), (111, 128), (128, 8),
+              (24, 136), (160, 160), (192, 128), (192, 192), (200, 250), (256, 256)]  # fmt: skip
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), HEAD_SIZES)
+def test_head_sizes(kernels, dim, value_dim):
+    for dtype, options in zip(
+        kernels.dtypes, [{"causal": True}, {"window": (150, 40)}] * 2, strict=False
+    ):
+        kernels.check(*inputs(dtype, 277, 401, dim=dim, value_dim=value_dim, batch=()), **options)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
+@pytest.mark.parametrize("queries", [100, 190, 250])
+def test_more_tiles_than_workers(kernels, dim, queries):
+    """Each of a GPU's tile heights, with blocks that go from tile to tile."""
+    batch = 70 if kernels.on_gpu else 2
+    q, k, v = inputs(kernels.dtype, queries, 200, heads=4, kv_heads=2, dim=dim, batch=(batch,))
+    offsets = np.random.default_rng(0).integers(-queries - 10, 210, batch)
+    some = slice(None, None, 23 if kernels.on_gpu else 1)
+    for options in ({}, {"causal": True, "q_offset": offsets}):
+        out, lse = kernels.attention(q, k, v, **options)
+        assert not np.isnan(out).any()
+        sampled = options and options | {"q_offset": offsets[some]}
+        reference.assert_matches(out[some], lse[some], q[some], k[some], v[some], **sampled)
+
+
+@pytest.mark.parametrize(
+    "length", [1, 2, 15, 17, 63, 64, 65, 96, 127, 129, 192, 193, 257, 513, 1100]
+)
+def test_lengths_around_tile_edges(kernels, length):
+    kernels.check(*inputs(kernels.dtype, length, batch=()), causal=True)
+    kernels.check(*inputs(kernels.dtype, 3, length, dim=128, batch=()))
+
+
+def test_cpu_takes_any_head_size():
+    for dim, value_dim in (512, 512), (576, 512), (1030, 3):
+        q, k, v = inputs("float32", 40, heads=8, kv_heads=4, dim=dim, value_dim=value_dim)
+        reference.assert_matches(*anyattn.attention(q, k, v, return_lse=True), q, k, v)
+
+
+def with_scores(scores, dtype, dim=64):
+    """Inputs whose unscaled scores are `scores` [Sk], times 1, -1 or 0 by query."""
+    q, k, v = (
+        np.zeros((n, 1, dim), reference.DTYPES[dtype]) for n in (70, len(scores), len(scores))
+    )
+    q[:, 0, 0] = np.resize([1, 1, -1, 0, 1], 70)
+    k[:, 0, 0] = scores
+    return q, k, randn(v.shape, dtype)
+
+
+KEYS = np.arange(704)
+SCORE_PATTERNS = {
+    "rising": KEYS / 2,
+    "steep": KEYS * 64.0,
+    "all very negative": -100 - KEYS % 7,
+    "one spike": np.where(KEYS == 5, 3000, KEYS % 3),
+    "just under float16's range": np.where(KEYS < 300, 10.25, 0),
+    "just over it": np.where(KEYS == 77, 11.25, 0),
+    "huge ties": np.where(KEYS % 200 == 3, 57344, 1000),
+}
+
+
+@pytest.mark.parametrize("pattern", SCORE_PATTERNS)
+@pytest.mark.parametrize("scale", [1, 12345.678])
+def test_scores_far_from_the_first_block(kernels, pattern, scale):
+    for dtype in kernels.dtypes[:2]:
+        q, k, v = with_scores(SCORE_PATTERNS[pattern], dtype)
+        out, lse = kernels.attention(q, k, v, scale=scale)
+        exact, exact_lse = reference.attention(q, k, v, scale=scale)
+        np.testing.assert_allclose(out.astype(float), exact, rtol=1e-2, atol=4e-3)
+        np.testing.assert_allclose(lse, exact_lse, rtol=2e-6, atol=2e-5)
+
+
+@pytest.mark.parametrize("size", [1e10, 1e30, 3e38])
+def test_finite_scores_give_finite_results(kernels, size):
+    q, k, v = with_scores(np.linspace(-1, 1, 300) * size, "bfloat16")
+    out, lse = kernels.attention(q, k, v, scale=1, causal=True)
+    exact, exact_lse = reference.attention(q, k, v, scale=1, causal=True)
+    np.testing.assert_allclose(out.astype(float), exact, rtol=1e-2, atol=4e-3)
+    np.testing.assert_allclose(lse, exact_lse, rtol=2e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e-30, -1e-30, 1e25, -1e25])
+def test_extreme_scales(kernels, scale):
+    q, k, v = with_scores(np.arange(200) % 50, kernels.dtype)
+    kernels.check(q, k, v, scale=scale, causal=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"q_offset": 2**63 - 1, "causal": True},
+        {"q_offset": -(2**63), "window": (2**63 - 1, None)},
+        {"q_offset": 2**62, "window": (2**62 - 3, 2**63 - 1)},
+        {"q_offset": np.array([2**40, -(2**40)]), "window": (5, 2**40 + 9)},
+    ],
+    ids=str,
+)
+def test_extreme_offsets_do_not_overflow(kernels, options):
+    kernels.check(*inputs(kernels.dtype, 40, 50), **options)
+
+
+def test_nan_reaches_only_its_own_row(kernels):
+    q, k, v = inputs(kernels.dtype, 100, 300)
+    exact, _ = reference.attention(q, k, v)
+    q[1, 37, 0, 5] = exact[1, 37, 0] = np.nan
+    np.testing.assert_allclose(kernels.attention(q, k, v)[0].astype(float), exact, atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_passes_through(kernels, dtype):
+    v = np.arange(2**16, dtype=np.uint16).view(reference.DTYPES[dtype]).reshape(-1, 1, 1, 64)
+    if kernels.on_gpu:  # whose tensor cores may flush bfloat16's subnormals
+        v = np.where(np.abs(v.astype(np.float32)) < 2e-38, 0, v).astype(v.dtype)
+    q = randn(v.shape, dtype)
+    out, _ = kernels.attention(q, q, v, scale=0)
+    np.testing.assert_array_equal(out.astype(np.float32), v.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_results_round_to_nearest_even(kernels, dtype):
+    bits = np.arange(0x0100, 0x7B00, dtype=np.uint16).reshape(-1, 1, 1, 64)
+    v = np.concatenate([bits, bits + 1], axis=1).view(reference.DTYPES[dtype])
+    out, _ = kernels.attention(randn(bits.shape, dtype), randn(v.shape, dtype), v, scale=0)
+    np.testing.assert_array_equal(out.view(np.uint16), bits + bits % 2)
+
+
+@pytest.mark.parametrize("dim", [32, 59, 64, 96, 111, 256])
+def test_repeats_are_bit_identical(kernels, dim):
+    length, repeats = (300, 1000) if kernels.on_gpu else (30, 3)
+    given = [kernels.put(x) for x in inputs(kernels.dtype, length, heads=4, dim=dim, batch=(60,))]
+    out, lse = anyattn.attention(*given, causal=True, return_lse=True)
+    differences = 0
+    for _ in range(repeats):
+        again, lse_again = anyattn.attention(*given, causal=True, return_lse=True)
+        differences += (again != out).any() | (lse_again != lse).any()
+    assert int(differences) == 0
+
+
+@st.composite
+def laid_out(draw, array):
+    """The same values amid NaN, in any order of axes, with gaps, offsets and reversals."""
+    if draw(st.booleans()):
+        return array
+    order = draw(st.permutations(range(array.ndim - 1)))
+    order.insert(draw(st.sampled_from([len(order), len(order), 0])), array.ndim - 1)
+    padding = [
+        draw(st.sampled_from([0, 0, 1, 8] if a == array.ndim - 1 else [0, 1])) for a in order
+    ]
+    shape = [array.shape[axis] + extra for axis, extra in zip(order, padding, strict=True)]
+    offset = draw(st.sampled_from([0, 0, 1, 8]))
+    memory = np.full(offset + np.prod(shape), np.nan, array.dtype)[offset:].reshape(shape)
+    view = memory[tuple(slice(array.shape[axis]) for axis in order)].transpose(np.argsort(order))
+    view = np.flip(view, draw(st.sampled_from([(), (), 0, -1])))
+    view[...] = array
+    return view
+
+
+@hypothesis.given(st.data())
+def test_any_shape_layout_and_options(kernels, data):
+    draw = data.draw
+    length, size = (
+        st.integers(1, 20) | st.integers(1, 420),
+        st.integers(1, 256) | st.sampled_from([32, 64, 128]),
+    )
+    batch = tuple(draw(st.lists(st.integers(1, 2), max_size=3)))
+    kv_heads = draw(st.integers(1, 2))
+    given = inputs(
+        draw(st.sampled_from(kernels.dtypes)),
+        draw(length),
+        draw(length),
+        kv_heads * draw(st.integers(1, 3)),
+        kv_heads,
+        draw(size),
+        draw(size),
+        batch,
+    )
+    side = st.none() | st.integers(0, 300)
+    offsets = st.integers(0, 99).map(
+        lambda seed: np.random.default_rng(seed).integers(-300, 300, batch)
+    )
+    kernels.check(
+        *(draw(laid_out(x)) for x in given),
+        causal=draw(st.booleans()),
+        window=draw(st.none() | st.tuples(side, side)),
+        q_offset=draw(st.none() | st.integers(-300, 300) | offsets),
+        scale=draw(st.sampled_from([None, None, 0.1, 0, -0.07])),
+    )

@@ -1,0 +1,82 @@
+"""The planner's choices for hardware that need not be present."""
+
+import anyattn
+import numpy as np
+import pytest
+
+needs_hopper_kernels = pytest.mark.skipif(
+    "sm90a" not in anyattn.build_info().targets, reason="built without the Hopper kernels"
+)
+
+
+def plan(batch=1, length=1000, heads=4, dim=64, value_dim=None, target="sm90", **options):
+    q = np.empty((batch, length, heads, dim), np.float16)  # never touched
+    v = np.empty((batch, length, heads, value_dim or dim), np.float16)
+    return anyattn.explain(q, q, v, target=target, **options)
+
+
+@needs_hopper_kernels
+def test_every_head_size_fits_hoppers_shared_memory():
+    for dim in range(1, 257):
+        for value_dim in {1, dim, 128, 256}:
+            found = plan(length=8, dim=dim, value_dim=value_dim)
+            assert 0 < found.shared_bytes <= 227 * 1024
+            assert found.copies == ("q", "k") * bool(dim % 8) + ("v",) * bool(value_dim % 8)
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "name"),
+    [
+        (8, 8, "d32"),
+        (72, 72, "d80"),
+        (64, 128, "d128"),
+        (192, 128, "d192_v128"),
+        (160, 160, "d160"),
+    ],
+)
+def test_the_smallest_head_size_class_is_chosen(dim, value_dim, name):
+    assert plan(dim=dim, value_dim=value_dim).kernel == f"hopper_forward_float16_{name}"
+
+
+@needs_hopper_kernels
+def test_tile_height_follows_the_waste():
+    assert plan(batch=64, length=256, heads=16).tile[0] == 256
+    assert plan(batch=64, length=384, heads=16).tile[0] == 192
+    assert plan(batch=1, length=1024, heads=8).tile[0] == 128  # too few tiles to fill the card
+
+
+@needs_hopper_kernels
+def test_workspace_is_constant_unless_inputs_are_copied():
+    assert plan(length=65536, heads=16, dim=128, causal=True).workspace_bytes == 256
+    assert plan(length=4096, heads=1, dim=59).workspace_bytes == 3 * 4096 * 64 * 2
+
+
+@needs_hopper_kernels
+def test_a_broadcast_input_is_copied_once():
+    q = np.empty((50, 8, 1, 59), np.float16)
+    k = np.broadcast_to(np.empty((1, 1000, 1, 59), np.float16), (50, 1000, 1, 59))
+    assert anyattn.explain(q, k, k, target="sm90").workspace_bytes == (400 + 2 * 1000) * 64 * 2
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm86", "sm87", "sm89", "sm100", "sm120"])
+def test_other_cards_are_refused_by_name(target):
+    with pytest.raises(anyattn.UnsupportedError, match=rf"\({target}\).*ANYATTN_CUDA_ARCHS=90a"):
+        plan(target=target)
+
+
+def test_unknown_target():
+    with pytest.raises(ValueError, match=r'target is "hopper"; it must be one of .*sm90'):
+        plan(target="hopper")
+
+
+def test_cpu_decoding_has_its_own_kernel():
+    assert plan(length=1, target="baseline").kernel == "cpu_decode_float16"
+    assert plan(length=100, target="baseline").kernel == "cpu_forward_float16"
+
+
+def test_batch_axes_fold_unless_a_broadcast_splits_them():
+    q = np.empty((2, 3, 4, 5, 8, 1, 8), np.float32)
+    assert anyattn.explain(q, q, q).launches == 1
+    assert anyattn.explain(q, q[:1, :1], q[:1, :1]).launches == 1
+    assert anyattn.explain(q, q[:, :1], q[:, :1]).launches == 2

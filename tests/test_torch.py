@@ -1,0 +1,122 @@
+"""What is particular to PyTorch."""
+
+import anyattn
+import numpy as np
+import pytest
+import reference
+from backends import inputs
+
+torch = pytest.importorskip("torch")
+
+
+def tensors(backend, *arguments, **sizes):
+    return [backend.put(x) for x in inputs(backend.dtype, *arguments, **sizes)]
+
+
+def test_a_gradient_is_never_dropped_silently(torch_backend):
+    q, k, v = tensors(torch_backend, 8)
+    with pytest.raises(anyattn.UnsupportedError, match="k needs a gradient"):
+        anyattn.attention(q, k.requires_grad_(), v)
+    with torch.no_grad():
+        assert torch.equal(anyattn.attention(q, k, v), anyattn.attention(q, k.detach(), v))
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(q, torch.ones_like(q))
+        with pytest.raises(anyattn.UnsupportedError, match="q "):
+            anyattn.attention(dual, k.detach(), v)
+
+
+def test_autograd_notices_a_write_to_out(torch_backend):
+    q, k, v = tensors(torch_backend, 8)
+    out = torch.ones_like(q)
+    loss = (torch.ones_like(q, requires_grad=True) * out).sum()
+    anyattn.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode(torch_backend):
+    with torch.inference_mode():
+        q, k, v = tensors(torch_backend, 8)
+        assert torch.equal(
+            anyattn.attention(q, k, v, out=torch.empty_like(q)), anyattn.attention(q, k, v)
+        )
+
+
+def test_a_lazily_negated_view():
+    q, k, v = inputs("float32", 8)
+    negated = torch.complex(torch.zeros(v.shape), torch.tensor(v)).conj().imag
+    assert negated.is_neg()
+    out = anyattn.attention(torch.tensor(q), torch.tensor(k), negated)
+    reference.assert_matches(out.numpy(), None, q, k, -v)
+
+
+def test_meta_tensors_give_shapes():
+    q = torch.empty(2, 4, 9, 16, device="meta").transpose(1, 2)
+    out, lse = anyattn.attention(q, q, q[..., :8], return_lse=True)
+    assert (out.shape, out.stride(), lse.shape) == ((2, 9, 4, 8), (288, 8, 72, 1), (2, 4, 9))
+    assert anyattn.explain(q, q, q, target="baseline").kernel == "cpu_forward_float32"
+
+
+def test_compiles_whole_with_token_major_views_and_dynamic_shapes(torch_backend):
+    def layer(q, k, v):
+        views = [x.transpose(1, 2) for x in (q * 2, k, v)]
+        out, lse = anyattn.attention(*views, causal=True, window=(30, None), scale=0.1,
+                                     q_offset=k.shape[2] - 50, return_lse=True)  # fmt: skip
+        return out.transpose(1, 2) * 2, lse
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for length, stance in (70, "default"), (90, "fail_on_recompile"):
+        given = [
+            x.transpose(1, 2).contiguous()
+            for x in tensors(torch_backend, length, heads=3, value_dim=32)
+        ]
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(*given), layer(*given), rtol=0, atol=0)
+
+
+def test_side_stream(torch_cuda):
+    q, k, v = tensors(torch_cuda, 300, batch=(40,))
+    want = anyattn.attention(q, k, v, causal=True)
+    late = torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        late.copy_(q)
+        assert torch.equal(anyattn.attention(late, k, v, causal=True), want)
+
+
+@pytest.mark.parametrize("dim", [64, 59])
+def test_graph_replay_follows_its_inputs(torch_cuda, dim):
+    q, k, v = tensors(torch_cuda, 300, dim=dim, batch=(80,))
+    offsets = torch.zeros(80, dtype=torch.int32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = anyattn.attention(q, k, v, causal=True, q_offset=offsets)
+    for _ in range(3):
+        q.normal_()
+        offsets += 17
+        graph.replay()
+        assert torch.equal(out, anyattn.attention(q, k, v, causal=True, q_offset=offsets))
+
+
+def test_a_gpu_that_is_not_current(torch_cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    given = inputs("bfloat16", 100)
+    out = anyattn.attention(*(torch_cuda.put(x).to("cuda:1") for x in given))
+    assert (out.device.index, torch.cuda.current_device()) == (1, 0)
+    reference.assert_matches(torch_cuda.get(out), None, *given)
+
+
+def test_a_refused_call_holds_no_memory(torch_cuda):
+    q = torch.zeros(1, 4096, 8, 512, device="cuda", dtype=torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(anyattn.UnsupportedError):
+        anyattn.attention(q, q, q)
+    assert torch.cuda.max_memory_allocated() == before
+    vast = q[:, :1, :1, :64].expand(2**12, 2**20, 8, 64)
+    with pytest.raises(torch.OutOfMemoryError):
+        anyattn.attention(vast, vast[:, :8], vast[:, :8])
+    torch_cuda.check(*inputs("bfloat16", 100), q_offset=np.array([0, 1]))

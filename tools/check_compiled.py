@@ -1,0 +1,89 @@
+"""Checks compiled kernels for faults that only show as lost speed, or on another machine.
+
+usage: python tools/check_compiled.py BUILD_FOLDER
+
+It needs no GPU. In CUDA objects it finds ptxas's "(C75" notes, spills, and matrix instructions of
+the wrong shape. In the CPU objects built for AVX it finds code that the linker could share with
+machines that have none.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def run(tool: str, *arguments: str | Path, text: str | None = None) -> str:
+    """Run a tool from the PATH, or from NVIDIA's wheels."""
+    wheels = map(str, Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
+    path = os.pathsep.join([os.environ["PATH"], *wheels])
+    program = shutil.which(tool, path=path)
+    if program is None:
+        raise SystemExit(f"{tool} was not found; requirements-dev.txt installs it.")
+    return subprocess.run(
+        [program, *arguments], input=text, env=os.environ | {"PATH": path},
+        check=True, capture_output=True, text=True,
+    ).stdout  # fmt: skip
+
+
+def report_faults(report: str) -> Iterator[str]:
+    if "Compiling entry function" not in report:
+        yield "ptxas's report names no kernel"
+    yield from (line.strip() for line in report.splitlines() if "(C75" in line)
+    pattern = r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
+    for kernel, stack, spilled in re.findall(pattern, report):
+        if int(stack) or int(spilled):
+            yield f"{kernel} spills {spilled} bytes and has a stack of {stack}"
+
+
+def expected_widths(kernel: str) -> set[int] | None:
+    """Return the N of each 64 x N x 16 product that a kernel must have, from its demangled name."""
+    shape = re.search(r"hopper::forward<.*?ForwardShape\{(\d+), (\d+), (\d+), (\d+)", kernel)
+    return {int(shape[2]), int(shape[4])} if shape else None  # P V, and Q K^T
+
+
+def sass_faults(sass: str) -> Iterator[str]:
+    for kernel, code in re.findall(r"Function : (.*)\n((?:(?!\s*Function : ).*\n)*)", sass):
+        found = set(map(int, re.findall(r"HGMMA\.64x(\d+)x16", code)))
+        expected = expected_widths(kernel)
+        if found != (expected or set()):
+            yield f"{kernel} has products of widths {sorted(found)}, not {sorted(expected or ())}"
+
+
+def symbol_faults(symbols: str, isa: str) -> Iterator[str]:
+    for kind, name in re.findall(r"^\w+ (\w) (.*)$", symbols, re.MULTILINE):
+        if kind in "TW" and f"::{isa}::" not in name:
+            yield f"{name} is compiled for {isa}, and other code could link to it"
+        if name.startswith("_GLOBAL__sub_I"):
+            yield f"{isa} code runs at load, before the processor is known"
+
+
+def faults_of(binary: Path) -> list[str]:
+    if binary.name.endswith(".cu.o"):
+        report = Path(f"{binary}.ptxas").read_text()
+        sass = run("c++filt", text=run("cuobjdump", "-sass", binary))
+        return [*report_faults(report), *sass_faults(sass)]
+    isa = re.findall(r"anyattn_(avx\w+)\.dir", str(binary))[0]
+    return list(symbol_faults(run("nm", "--demangle", "--defined-only", binary), isa))
+
+
+def main(build: Path) -> int:
+    if not any(build.rglob("anyattn_baseline.dir/**/*.o")):
+        raise SystemExit(f"{build} holds no build of anyattn.")
+    binaries = sorted([*build.rglob("*.cu.o"), *build.rglob("anyattn_avx*.dir/**/*.o")])
+    failed = False
+    for binary in binaries:
+        faults = faults_of(binary)
+        print(f"{binary.relative_to(build)}: {'FAULTY' if faults else 'ok'}", *faults, sep="\n  ")
+        failed |= bool(faults)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
