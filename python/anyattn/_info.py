@@ -54,6 +54,6 @@ class Device:
 def devices() -> list[Device]:
     """Return the CPU, then every GPU that this build can see."""
     return [
-        Device("cpu" if kind == CPU else f"cuda:{index}", *facts)
-        for kind, index, *facts in _core.devices()
+        Device("cpu" if kind == CPU else f"cuda:{index}", name, target, processors, supported)
+        for kind, index, name, target, processors, supported in _core.devices()
     ]

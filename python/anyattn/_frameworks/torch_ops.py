@@ -37,7 +37,7 @@ def flatten(call: Call) -> list[Any]:
 
 
 def _unflatten(arrays: dict[str, Any], options: tuple[Any, ...], out_dtype: str | None) -> Call:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in zip(_OPTION_NAMES, options, strict=False):  # trailing defaults are left out
         if value is not None:
             (arrays if name.endswith("_array") else settings)[name.removesuffix("_array")] = value
