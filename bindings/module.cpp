@@ -10,7 +10,7 @@
 #include <exception>
 
 #include "anyattn/anyattn.h"
-#include "options.h"
+#include "call.h"
 #include "tensor.h"
 #include "xla.h"
 
@@ -34,11 +34,6 @@ class Arguments {
   const DLTensor* tensor(const char* name) const {
     const nb::handle value = find(name);
     return value && nb::isinstance<Tensor>(value) ? nb::cast<const Tensor&>(value).get() : nullptr;
-  }
-
-  [[nodiscard]] Forward forward() const {
-    return {tensor("q"),   tensor("k"),   tensor("v"),
-            tensor("out"), tensor("lse"), read_options(*this)};
   }
 
  private:
@@ -67,13 +62,15 @@ class SignalPoll {
 
 void run_without_gil(const Plan& planned, const nb::dict& values, const Tensor* workspace,
                      uintptr_t stream) {
-  const Forward call = Arguments(values).forward();
+  const Context context{
+      .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
+      .workspace = workspace != nullptr ? workspace->data() : nullptr,
+      .cancel = SignalPoll()};
   try {
-    const nb::gil_scoped_release released;
-    run(planned, call,
-        {.stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
-         .workspace = workspace != nullptr ? workspace->data() : nullptr,
-         .cancel = SignalPoll()});
+    with_call(Arguments(values), [&](const auto& call) {
+      const nb::gil_scoped_release released;
+      run(planned, call, context);
+    });
   } catch (const Cancelled&) {
     throw nb::python_error();  // what the signal's handler raised
   }
@@ -81,6 +78,21 @@ void run_without_gil(const Plan& planned, const nb::dict& values, const Tensor* 
 
 nb::tuple to_tuple(const Layout& layout) {
   return nb::make_tuple(layout.shape, layout.strides, name_of(layout.dtype));
+}
+
+nb::dict to_dict(const OutputLayouts& layouts) {
+  nb::dict named;
+  named["out"] = to_tuple(layouts.out);
+  named["lse"] = to_tuple(layouts.lse);
+  return named;
+}
+
+nb::dict to_dict(const GradientLayouts& layouts) {
+  nb::dict named;
+  named["dq"] = to_tuple(layouts.dq);
+  named["dk"] = to_tuple(layouts.dk);
+  named["dv"] = to_tuple(layouts.dv);
+  return named;
 }
 
 void bind_errors(nb::module_& module) {
@@ -125,13 +137,13 @@ void bind_calls(nb::module_& module) {
       .attr("__module__") = "anyattn";
 
   module.def("output_layouts", [](const nb::dict& values) {
-    const OutputLayouts layouts = output_layouts(Arguments(values).forward());
-    return nb::make_tuple(to_tuple(layouts.out), to_tuple(layouts.lse));
+    return with_call(Arguments(values),
+                     [](const auto& call) { return to_dict(output_layouts(call)); });
   });
   module.def(
       "plan",
       [](const nb::dict& values, std::string_view target) {
-        return plan(Arguments(values).forward(), target);
+        return with_call(Arguments(values), [&](const auto& call) { return plan(call, target); });
       },
       "arguments"_a, "target"_a = "");
   module.def("run", run_without_gil, "plan"_a, "arguments"_a, "workspace"_a.none(), "stream"_a);
@@ -154,7 +166,7 @@ void bind_info(nb::module_& module) {
   module.def("xla_handlers", [] {
     nb::list all;
     for (const XlaHandler& handler : xla_handlers()) {
-      all.append(nb::make_tuple(handler.name, handler.platform, nb::capsule(handler.function)));
+      all.append(nb::make_tuple(handler.platform, nb::capsule(handler.function)));
     }
     return all;
   });

@@ -6,7 +6,6 @@
 namespace anyattn::bindings {
 
 struct XlaHandler {
-  const char* name;
   const char* platform;
   void* function;
 };

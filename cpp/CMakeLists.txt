@@ -19,26 +19,34 @@ anyattn_add_objects(anyattn_core
   backends.cpp
   core/attention.cpp
   core/device.cpp
+  core/execute.cpp
+  core/indices.cpp
   core/info.cpp
+  core/inputs.cpp
   core/overlap.cpp
   core/planner.cpp
   core/tensor.cpp
   core/validate.cpp
   core/workload.cpp
+  core/workspace.cpp
   cpu/host.cpp
+  cpu/memory.cpp
+  cpu/tasks.cpp
   cpu/thread_pool.cpp)
+set_source_files_properties(cpu/memory.cpp PROPERTIES COMPILE_DEFINITIONS ANYATTN_ISA=baseline)
 target_include_directories(anyattn_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # The CPU kernels, once for each instruction set.
-function(anyattn_add_cpu_kernels isa)
+function(anyattn_add_cpu_kernels isa target)
   anyattn_add_objects(anyattn_${isa} cpu/kernels.cpp)
-  target_compile_definitions(anyattn_${isa} PRIVATE ANYATTN_ISA=${isa} ANYATTN_LIST=${isa}_kernels)
+  target_compile_definitions(anyattn_${isa} PRIVATE
+    ANYATTN_ISA=${isa} ANYATTN_TARGET=${target} ANYATTN_LIST=${isa}_kernels)
   target_compile_options(anyattn_${isa} PRIVATE -O3 -ffp-contract=fast ${ARGN})
 endfunction()
 
-anyattn_add_cpu_kernels(baseline)
+anyattn_add_cpu_kernels(baseline kBaseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  anyattn_add_cpu_kernels(avx2 -mavx2 -mfma)
-  anyattn_add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  anyattn_add_cpu_kernels(avx2 kAvx2 -mavx2 -mfma)
+  anyattn_add_cpu_kernels(avx512 kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_AVX)
 endif()

@@ -1,21 +1,30 @@
 #include "core/backends.h"
 
 #include <cstdlib>
+#include <string_view>
 
 #include "core/require.h"
 #include "core/tensor.h"
 #include "cpu/host.h"
 #include "cpu/kernels.h"
+#include "cpu/memory.h"
 
 #ifdef ANYATTN_WITH_CUDA
 #include "runtime/device.h"
 #endif
 #ifdef ANYATTN_WITH_HOPPER
 #include "hopper/kernels.h"
+#include "portable/copy.h"
+#include "runtime/memory.h"
 #endif
 
 namespace anyattn::core {
 namespace {
+
+std::string_view setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
 
 Device hardware(DLDevice device) {
   if (device.device_type == kDLCPU) return cpu::host();
@@ -39,6 +48,8 @@ std::span<const Kernel> kernel_table() {
 #ifdef ANYATTN_WITH_HOPPER
     add(hopper::forward_bf16);
     add(hopper::forward_fp16);
+    add(hopper::backward_bf16);
+    add(hopper::backward_fp16);
 #endif
 #ifdef ANYATTN_WITH_AVX
     add(cpu::avx512_kernels);
@@ -51,9 +62,20 @@ std::span<const Kernel> kernel_table() {
 }
 
 Device find_device(DLDevice device) {
-  const char* limit = std::getenv("ANYATTN_TARGET");
-  if (limit == nullptr || *limit == '\0') return hardware(device);
-  return restricted(hardware(device), typical_device(limit, "ANYATTN_TARGET"));
+  Device found = hardware(device);
+  const std::string_view check = setting("ANYATTN_CHECK"), limit = setting("ANYATTN_TARGET");
+  found.checks_indices =
+      found.target.platform == Platform::kCpu || (!check.empty() && check != "0");
+  return limit.empty() ? found : restricted(found, typical_device(limit, "ANYATTN_TARGET"));
+}
+
+const Memory& memory_of([[maybe_unused]] Platform platform) {
+#ifdef ANYATTN_WITH_HOPPER
+  static constexpr Memory kCuda{portable::copy_rows, runtime::zero, runtime::read};
+  if (platform == Platform::kCuda) return kCuda;
+#endif
+  static constexpr Memory kCpu{cpu::copy_rows, cpu::zero, nullptr};
+  return kCpu;
 }
 
 std::vector<DLDevice> present_devices() {

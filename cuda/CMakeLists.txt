@@ -2,7 +2,7 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${PROJECT_SOURCE_DIR}/cmake/keep_ptxas_report.sh)
 
-anyattn_add_objects(anyattn_cuda_runtime runtime/device.cpp runtime/tensor_map.cpp)
+anyattn_add_objects(anyattn_cuda_runtime runtime/device.cpp runtime/memory.cpp runtime/tensor_map.cpp)
 target_include_directories(anyattn_cuda_runtime PRIVATE .)
 target_link_libraries(anyattn_cuda_runtime PRIVATE CUDA::toolkit)
 target_include_directories(anyattn_core PRIVATE .)
@@ -22,7 +22,9 @@ foreach(arch IN LISTS cuda_archs)
     message(FATAL_ERROR "The Hopper kernels need nvcc 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "
       "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer one, or ANYATTN_CUDA_ARCHS=none.")
   endif()
-  anyattn_add_objects(anyattn_sm${arch} hopper/forward_bf16.cu hopper/forward_fp16.cu portable/copy.cu)
+  anyattn_add_objects(anyattn_sm${arch}
+    hopper/backward_bf16.cu hopper/backward_fp16.cu hopper/forward_bf16.cu hopper/forward_fp16.cu
+    portable/copy.cu portable/queue.cu portable/statistics.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   target_include_directories(anyattn_sm${arch} PRIVATE .)
   # NDEBUG in every kind of build: one device assert makes ptxas serialise a kernel's wgmmas.

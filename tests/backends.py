@@ -23,6 +23,15 @@ def inputs(dtype, queries, keys=None, heads=2, kv_heads=None, dim=64, value_dim=
     )
 
 
+def arriving(q, v):
+    """Returns a gradient for out."""
+    return randn((*q.shape[:-1], v.shape[-1]), q.dtype.name, 4)
+
+
+def offsets_of(lengths):
+    return np.cumsum([0, *lengths]).astype(np.int32)
+
+
 def _memory_of(view):
     """Returns the whole buffer under a view, and the view's offset and strides in elements."""
     base = view
@@ -70,6 +79,22 @@ class Backend:
         assert out.dtype == q.dtype
         reference.assert_matches(out, lse, q, k, v, **options)
         return out, lse
+
+    def both_passes(self, q, k, v, dout, dlse=None, **options):
+        """Returns out, lse, dq, dk and dv."""
+        given, options = [self.put(x) for x in (q, k, v)], self.put_options(options)
+        out, lse = anyattn.attention(*given, return_lse=True, **options)
+        dlse = None if dlse is None else self.put(dlse)
+        found = anyattn.attention_backward(self.put(dout), *given, out, lse, dlse=dlse, **options)
+        assert found.bias is found.sinks is None
+        return [self.get(x) for x in (out, lse, found.q, found.k, found.v)]
+
+    def check_both(self, q, k, v, dout=None, dlse=None, **options):
+        dout = arriving(q, v) if dout is None else dout
+        out, lse, *gradients = self.both_passes(q, k, v, dout, dlse, **options)
+        reference.assert_matches(out, lse, q, k, v, **options)
+        reference.assert_gradients_match(gradients, dout, q, k, v, dlse=dlse, **options)
+        return out, lse, *gradients
 
 
 class Torch(Backend):

@@ -1,5 +1,6 @@
 """`python -m anyattn`, on cases small enough for a test. No timing is asserted."""
 
+import dataclasses
 import inspect
 import json
 from importlib import metadata
@@ -19,6 +20,8 @@ def bench(monkeypatch, tmp_path):
     monkeypatch.setitem(
         cases.SUITES, "window", {"cpu": [cases.Case(1, 200, 1, 16, True, window=20)]}
     )
+    training = [dataclasses.replace(case, passes="both") for case in SMALL]
+    monkeypatch.setitem(cases.SUITES, "training", {"cpu": training})
     monkeypatch.setitem(cases.SUITES, "memory", {"cpu": SMALL[:1]})
 
     def invoke(*arguments):
@@ -74,9 +77,21 @@ def test_bench_fails_if_we_are_wrong(bench, monkeypatch):
     assert bench("--suite", "forward", "--only", "d128")[0] == 1
 
 
+@pytest.mark.parametrize("spoilt", range(3))
+def test_bench_checks_every_gradient(bench, monkeypatch, spoilt):
+    def wrong(case, *inputs):
+        call = contenders._ours(case, *inputs)
+        return lambda: [1.01 * x if i == spoilt else x for i, x in enumerate(call())]
+
+    monkeypatch.setattr(contenders, "peers", lambda *_: {"wrong": wrong})
+    status, rows = bench("--suite", "training")
+    assert status == 0
+    assert all("wrong result" in row["failures"]["wrong"] for row in rows)
+
+
 def test_bench_needs_no_pytorch(bench, monkeypatch):
     monkeypatch.setattr(run, "best_machine", lambda device: machines.NumpyCpu())
-    status, rows = bench("--suite", "forward")
+    status, rows = bench("--suite", "forward", "training")
     assert (status, list(rows[1]["seconds"])) == (0, ["anyattn"])
 
 

@@ -6,7 +6,7 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 import reference
-from backends import inputs, randn
+from backends import Backend, arriving, inputs, offsets_of, randn
 
 HEAD_SIZES = [(1, 1), (16, 32), (59, 59), (64, 64), (72, 80), (96, 88), (111, 128), (128, 8),
               (24, 136), (160, 160), (192, 128), (192, 192), (200, 250), (256, 256)]  # fmt: skip
@@ -17,7 +17,7 @@ def test_head_sizes(kernels, dim, value_dim):
     for dtype, options in zip(
         kernels.dtypes, [{"causal": True}, {"window": (150, 40)}] * 2, strict=False
     ):
-        kernels.check(*inputs(dtype, 277, 401, dim=dim, value_dim=value_dim, batch=()), **options)
+        kernels.check_both(*inputs(dtype, 277, 401, 2, 1, dim, value_dim, batch=()), **options)
 
 
 @pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
@@ -29,24 +29,39 @@ def test_more_tiles_than_workers(kernels, dim, queries):
     offsets = np.random.default_rng(0).integers(-queries - 10, 210, batch)
     some = slice(None, None, 23 if kernels.on_gpu else 1)
     for options in ({}, {"causal": True, "q_offset": offsets}):
-        out, lse = kernels.attention(q, k, v, **options)
-        assert not np.isnan(out).any()
+        dout = arriving(q, v)
+        results = kernels.both_passes(q, k, v, dout, **options)
+        assert not any(np.isnan(x).any() for x in results)
+        out, lse, *gradients = (x[some] for x in results)
+        given = q[some], k[some], v[some]
         sampled = options and options | {"q_offset": offsets[some]}
-        reference.assert_matches(out[some], lse[some], q[some], k[some], v[some], **sampled)
+        reference.assert_matches(out, lse, *given, **sampled)
+        reference.assert_gradients_match(gradients, dout[some], *given, **sampled)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+def test_very_unequal_packed_sequences(kernels, dim):
+    random = np.random.default_rng(dim)
+    lengths = random.permutation(
+        [700, 385, 0, *random.integers(0, 70, 90 if kernels.on_gpu else 9)]
+    )
+    offsets = {"cu_seqlens_q": offsets_of(lengths), "cu_seqlens_k": offsets_of(lengths)}
+    given = inputs(kernels.dtype, lengths.sum(), heads=4, kv_heads=2, dim=dim, batch=())
+    kernels.check_both(*given, causal=True, **offsets)
 
 
 @pytest.mark.parametrize(
     "length", [1, 2, 15, 17, 63, 64, 65, 96, 127, 129, 192, 193, 257, 513, 1100]
 )
 def test_lengths_around_tile_edges(kernels, length):
-    kernels.check(*inputs(kernels.dtype, length, batch=()), causal=True)
-    kernels.check(*inputs(kernels.dtype, 3, length, dim=128, batch=()))
+    kernels.check_both(*inputs(kernels.dtype, length, batch=()), causal=True)
+    kernels.check_both(*inputs(kernels.dtype, 3, length, dim=128, batch=()))
 
 
 def test_cpu_takes_any_head_size():
     for dim, value_dim in (512, 512), (576, 512), (1030, 3):
         q, k, v = inputs("float32", 40, heads=8, kv_heads=4, dim=dim, value_dim=value_dim)
-        reference.assert_matches(*anyattn.attention(q, k, v, return_lse=True), q, k, v)
+        Backend().check_both(q, k, v)
 
 
 def with_scores(scores, dtype, dim=64):
@@ -85,7 +100,9 @@ def test_scores_far_from_the_first_block(kernels, pattern, scale):
 @pytest.mark.parametrize("size", [1e10, 1e30, 3e38])
 def test_finite_scores_give_finite_results(kernels, size):
     q, k, v = with_scores(np.linspace(-1, 1, 300) * size, "bfloat16")
-    out, lse = kernels.attention(q, k, v, scale=1, causal=True)
+    dout = arriving(q, v) * q.dtype.type(2**-20)  # so that the true gradients are finite too
+    out, lse, *gradients = kernels.both_passes(q, k, v, dout, scale=1, causal=True)
+    assert all(np.isfinite(x).all() for x in gradients)
     exact, exact_lse = reference.attention(q, k, v, scale=1, causal=True)
     np.testing.assert_allclose(out.astype(float), exact, rtol=1e-2, atol=4e-3)
     np.testing.assert_allclose(lse, exact_lse, rtol=2e-6)
@@ -108,7 +125,7 @@ def test_extreme_scales(kernels, scale):
     ids=str,
 )
 def test_extreme_offsets_do_not_overflow(kernels, options):
-    kernels.check(*inputs(kernels.dtype, 40, 50), **options)
+    kernels.check_both(*inputs(kernels.dtype, 40, 50), **options)
 
 
 def test_nan_reaches_only_its_own_row(kernels):
@@ -136,15 +153,23 @@ def test_results_round_to_nearest_even(kernels, dtype):
     np.testing.assert_array_equal(out.view(np.uint16), bits + bits % 2)
 
 
-@pytest.mark.parametrize("dim", [32, 59, 64, 96, 111, 256])
-def test_repeats_are_bit_identical(kernels, dim):
+@pytest.mark.parametrize(
+    ("dim", "kv_heads"), [(32, 4), (59, 4), (64, 1), (96, 4), (111, 4), (128, 2), (256, 4)]
+)
+def test_repeats_are_bit_identical(kernels, dim, kv_heads):
     length, repeats = (300, 1000) if kernels.on_gpu else (30, 3)
-    given = [kernels.put(x) for x in inputs(kernels.dtype, length, heads=4, dim=dim, batch=(60,))]
-    out, lse = anyattn.attention(*given, causal=True, return_lse=True)
-    differences = 0
+    given = [
+        kernels.put(x) for x in inputs(kernels.dtype, length, None, 4, kv_heads, dim, batch=(60,))
+    ]
+
+    def both_passes():
+        results = anyattn.attention(*given, causal=True, return_lse=True)
+        options = {"causal": True, "deterministic": True}
+        return *results, *anyattn.attention_backward(given[0], *given, *results, **options)[:3]
+
+    first, differences = both_passes(), 0
     for _ in range(repeats):
-        again, lse_again = anyattn.attention(*given, causal=True, return_lse=True)
-        differences += (again != out).any() | (lse_again != lse).any()
+        differences += sum((a != b).any() for a, b in zip(first, both_passes(), strict=True))
     assert int(differences) == 0
 
 
@@ -186,14 +211,24 @@ def test_any_shape_layout_and_options(kernels, data):
         draw(size),
         batch,
     )
+    q, k, v = given
     side = st.none() | st.integers(0, 300)
-    offsets = st.integers(0, 99).map(
-        lambda seed: np.random.default_rng(seed).integers(-300, 300, batch)
-    )
-    kernels.check(
-        *(draw(laid_out(x)) for x in given),
+
+    def each_sequence(low, high):
+        seeds = st.integers(0, 99)
+        return st.none() | seeds.map(
+            lambda s: np.random.default_rng(s).integers(low, high + 1, batch)
+        )
+
+    kv_lengths = draw(each_sequence(0, k.shape[-3]))
+    q_lengths = draw(each_sequence(0, q.shape[-3]))
+    kernels.check_both(
+        *(draw(laid_out(x)) for x in (*given, arriving(q, v))),
         causal=draw(st.booleans()),
         window=draw(st.none() | st.tuples(side, side)),
-        q_offset=draw(st.none() | st.integers(-300, 300) | offsets),
+        q_offset=draw(st.integers(-300, 300) | each_sequence(-300, 300)),
+        q_lengths=q.shape[-3] if q_lengths is None and kv_lengths is not None else q_lengths,
+        kv_lengths=kv_lengths,
+        kv_starts=draw(each_sequence(0, k.shape[-3] // 2)),
         scale=draw(st.sampled_from([None, None, 0.1, 0, -0.07])),
     )

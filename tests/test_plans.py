@@ -21,6 +21,8 @@ def test_every_head_size_fits_hoppers_shared_memory():
         for value_dim in {1, dim, 128, 256}:
             found = plan(length=8, dim=dim, value_dim=value_dim)
             assert 0 < found.shared_bytes <= 227 * 1024
+            backward = plan(length=8, dim=dim, value_dim=value_dim, backward=True)
+            assert 0 < backward.shared_bytes <= 227 * 1024
             assert found.copies == ("q", "k") * bool(dim % 8) + ("v",) * bool(value_dim % 8)
 
 
@@ -50,6 +52,20 @@ def test_tile_height_follows_the_waste():
 def test_workspace_is_constant_unless_inputs_are_copied():
     assert plan(length=65536, heads=16, dim=128, causal=True).workspace_bytes == 256
     assert plan(length=4096, heads=1, dim=59).workspace_bytes == 3 * 4096 * 64 * 2
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize("dim", [8, 59, 64, 128, 256])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (16, 16), (16, 2), (64, 1)])
+def test_backward_workspace_is_linear_and_within_twice_the_gradients(dim, heads, kv_heads):
+    def workspace(length):
+        q, k = (np.empty((length, count, dim), np.float16) for count in (heads, kv_heads))
+        size = anyattn.explain(q, k, k, target="sm90", backward=True, causal=True).workspace_bytes
+        assert size <= 2 * 4 * (q.size + 2 * k.size)
+        return size
+
+    sizes = [workspace(length) for length in (100, 1000, 10_000, 100_000)]
+    assert sizes[3] < 10.5 * sizes[2]
 
 
 @needs_hopper_kernels

@@ -41,13 +41,50 @@ def check_ends(backend, q, k, v, causal=False):
             )
 
 
+def check_gradients(q, k, v, causal):
+    """Checks all of the last sequence's last head, against the plain formula on the device."""
+    dout = torch.randn_like(q)
+    out, lse = anyattn.attention(q, k, v, causal=causal, return_lse=True)
+    found = anyattn.attention_backward(dout, q, k, v, out, lse, causal=causal)[:3]
+    assert not any(x.sum(dtype=torch.float32).isnan() for x in found)
+
+    def last(x):
+        return x[(-1,) * (x.dim() - 3)][:, -1]
+
+    def plain(dtype):
+        leaves = [last(x).to(dtype).requires_grad_() for x in (q, k, v)]
+        scores = leaves[0] @ leaves[1].T * q.shape[-1] ** -0.5
+        if causal:
+            scores = scores + torch.full_like(scores, -torch.inf).triu(1)
+        return torch.autograd.grad(scores.softmax(-1) @ leaves[2], leaves, last(dout).to(dtype))
+
+    for three in zip(map(last, found), plain(torch.float64), plain(q.dtype), strict=True):
+        reference.assert_accurate(*(x.double().cpu().numpy() for x in three), "bfloat16", factor=3)
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
 def test_long_sweep(torch_cuda, dim, causal):
     for length in (512, 1024, 2048, 4096, 8192, 16384):
-        check_ends(
-            torch_cuda, *(randn(16384 // length, length, 2048 // dim, dim) for _ in "qkv"), causal
-        )
+        given = [randn(16384 // length, length, 2048 // dim, dim) for _ in "qkv"]
+        check_ends(torch_cuda, *given, causal)
+        check_gradients(*given, causal)
+
+
+def test_many_tiny_packed_sequences(torch_backend):
+    count = 80_000
+    q, k, v = map(
+        torch_backend.put, inputs(torch_backend.dtype, 16, None, 1, dim=16, batch=(count,))
+    )
+    offsets = torch.arange(0, 16 * count + 1, 16, device=q.device)
+    options = {"causal": True, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    packed = [x.flatten(0, 1) for x in (q, k, v)]
+    results = anyattn.attention(*packed, return_lse=True, **options)
+    found = anyattn.attention_backward(packed[0], *packed, *results, **options)[:3]
+    some = [torch_backend.get(x.view_as(q)[7::9999]) for x in (*found, q, q, k, v)]
+    reference.assert_gradients_match(some[:3], *some[3:], causal=True)
+    assert not any(x.isnan().any() for x in found)
+    assert anyattn.explain(*packed, backward=True, **options).workspace_bytes < q.nbytes
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(80_000, 16, 16), (65_536, 1, 40)])
@@ -61,7 +98,7 @@ def test_batches_beyond_a_grid_axis(torch_backend, batch, queries, keys):
 
 
 def test_heads_beyond_a_grid_axis(torch_backend):
-    torch_backend.check(
+    torch_backend.check_both(
         *inputs(torch_backend.dtype, 2, 3, heads=70_000, kv_heads=35_000, dim=8, batch=())
     )
 
@@ -75,6 +112,11 @@ def test_overflow_through_a_stride_on_the_cpu():
     np.testing.assert_array_equal(
         anyattn.attention(*views[:3], out=views[3]), anyattn.attention(q, k, v)
     )
+    offsets = {"cu_seqlens_q": [0, 2176, 2304], "cu_seqlens_k": [0, 2176, 2304]}
+    given = q, k, v, *anyattn.attention(q, k, v, return_lse=True, **offsets)
+    np.testing.assert_equal(
+        *(anyattn.attention_backward(x, *given, **offsets) for x in (views[3], views[3].copy()))
+    )
 
 
 @pytest.mark.large
@@ -84,6 +126,10 @@ def test_overflow_through_a_stride(torch_cuda, dim):
     q, k, v, out = (wide[..., dim * i : dim * i + dim].normal_() for i in range(4))
     want = anyattn.attention(q.contiguous(), k.contiguous(), v.contiguous())
     assert torch.equal(anyattn.attention(q, k, v, out=out), want)
+    offsets = {"cu_seqlens_q": [0, 2176, 2304], "cu_seqlens_k": [0, 2176, 2304]}
+    given = q, k, v, *anyattn.attention(q, k, v, return_lse=True, **offsets)
+    strided, dense = (anyattn.attention_backward(x, *given, **offsets) for x in (out, want))
+    torch.testing.assert_close(strided[:3], dense[:3], rtol=0, atol=0)
 
 
 @pytest.mark.large
@@ -93,6 +139,8 @@ def test_overflow_through_a_stride(torch_cuda, dim):
 def test_past_2_31_bytes_and_2_32_elements(torch_cuda, shape):
     q, kv = (randn(*shape).transpose(2, 3) for _ in range(2))
     check_ends(torch_cuda, q, kv, kv)
+    if shape[-1] == 32:  # with copies too, the gradients would not fit in 80 GB
+        check_gradients(q, kv, kv, causal=False)
 
 
 @pytest.mark.large

@@ -1,4 +1,4 @@
-"""What is particular to PyTorch."""
+"""What is particular to PyTorch, but for its autodiff."""
 
 import anyattn
 import numpy as np
@@ -11,18 +11,6 @@ torch = pytest.importorskip("torch")
 
 def tensors(backend, *arguments, **sizes):
     return [backend.put(x) for x in inputs(backend.dtype, *arguments, **sizes)]
-
-
-def test_a_gradient_is_never_dropped_silently(torch_backend):
-    q, k, v = tensors(torch_backend, 8)
-    with pytest.raises(anyattn.UnsupportedError, match="k needs a gradient"):
-        anyattn.attention(q, k.requires_grad_(), v)
-    with torch.no_grad():
-        assert torch.equal(anyattn.attention(q, k, v), anyattn.attention(q, k.detach(), v))
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(q, torch.ones_like(q))
-        with pytest.raises(anyattn.UnsupportedError, match="q "):
-            anyattn.attention(dual, k.detach(), v)
 
 
 def test_autograd_notices_a_write_to_out(torch_backend):
@@ -57,22 +45,12 @@ def test_meta_tensors_give_shapes():
     assert anyattn.explain(q, q, q, target="baseline").kernel == "cpu_forward_float32"
 
 
-def test_compiles_whole_with_token_major_views_and_dynamic_shapes(torch_backend):
-    def layer(q, k, v):
-        views = [x.transpose(1, 2) for x in (q * 2, k, v)]
-        out, lse = anyattn.attention(*views, causal=True, window=(30, None), scale=0.1,
-                                     q_offset=k.shape[2] - 50, return_lse=True)  # fmt: skip
-        return out.transpose(1, 2) * 2, lse
-
+def test_out_under_compile(torch_backend):
+    q, k, v = tensors(torch_backend, 8)
+    out = torch.zeros_like(q)
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-    for length, stance in (70, "default"), (90, "fail_on_recompile"):
-        given = [
-            x.transpose(1, 2).contiguous()
-            for x in tensors(torch_backend, length, heads=3, value_dim=32)
-        ]
-        with torch.compiler.set_stance(stance):
-            torch.testing.assert_close(compiled(*given), layer(*given), rtol=0, atol=0)
+    torch.compile(anyattn.attention, fullgraph=True, backend="aot_eager")(q, k, v, out=out)
+    assert torch.equal(out, anyattn.attention(q, k, v))
 
 
 def test_side_stream(torch_cuda):

@@ -18,6 +18,8 @@ std::span<const Kernel> kernel_table();
 /// Throws UnsupportedError for a kind of device that this build does not know.
 Device find_device(DLDevice device);
 
+const Memory& memory_of(Platform platform);
+
 std::vector<DLDevice> present_devices();
 
 }  // namespace anyattn::core

@@ -28,9 +28,10 @@ struct Device {
   Target target;
   std::string name;
   int index = 0;
-  int processors = 1;        ///< Threads, or multiprocessors
-  int64_t shared_bytes = 0;  ///< The most shared memory that a block may have
-  int64_t cache_bytes = 0;   ///< A GPU's L2
+  int processors = 1;           ///< Threads, or multiprocessors
+  int64_t shared_bytes = 0;     ///< The most shared memory that a block may have
+  int64_t cache_bytes = 0;      ///< A GPU's L2
+  bool checks_indices = false;  ///< Whether lengths and offsets are read back and checked
 };
 
 /// Such as "avx2" or "sm90".

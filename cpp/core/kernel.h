@@ -12,29 +12,45 @@
 
 namespace anyattn::core {
 
-/// How the planner spreads a problem's tiles over the workers.
+/// How the planner spreads one side's tiles over the workers.
 struct Schedule {
+  Tile tile;
   int workers = 1;  ///< Threads, or the blocks of a persistent grid
-  /// Whether there are more tiles than GPU blocks, which then draw the rest from a counter at the
-  /// start of the workspace.
+
+  // The rest is for GPUs.
+
+  /// Whether blocks draw tiles from a queue at the start of the workspace. Otherwise each has one.
   bool queued = false;
-  /// Heads whose tiles are interleaved, longest first. Their keys and values should fit in L2.
-  int64_t heads_per_group = 1;
+  /// For a packed side, the most tiles that a head can have, and so the size of the queue's table.
+  int64_t table_entries = 0;
+  /// Heads are interleaved, longest tile first, while their columns add up to no more than this,
+  /// which L2 can hold. 0 where tiles have one length.
+  int64_t cached_columns = 0;
+  /// Key side: the tiles into which the query heads that read a key head are divided. Each adds
+  /// into a head of its own in dk and dv.
+  int64_t splits = 1;
+};
+
+/// A GPU's queue: this header, then for a packed side the table.
+struct alignas(16) QueueHeader {
+  uint32_t drawn;
+  uint32_t entries;  ///< In use
+};
+struct alignas(8) QueueEntry {
+  uint32_t sequence;
+  uint32_t first;  ///< The sequence's first entry
 };
 
 /// One kernel launch, with inputs that the kernel can read.
 struct Launch {
   const Problem& problem;
-  Tile tile;
-  Schedule schedule;
+  Schedule queries, keys;
   int device;
   const Context& context;
-};
 
-/// A copy of one input, with its rows made dense and aligned.
-struct Copy {
-  Operand from, to;
-  Extents extents;
+  [[nodiscard]] ANYATTN_INLINE const Schedule& of(Side side) const {
+    return side == Side::kQueries ? queries : keys;
+  }
 };
 
 struct Kernel {
@@ -42,21 +58,40 @@ struct Kernel {
 
   std::string_view family;
   Target target;
+  Pass pass = Pass::kForward;
   DType dtype;
   int32_t max_dim = kAnyDim;
   int32_t max_value_dim = kAnyDim;
   Tile tile;
+  Tile key_tile;             ///< That of the backward pass's key side
   int row_step = 1;          ///< A part-filled tile costs as if its rows were rounded up to this
   bool packs_heads = false;  ///< Whether a tile's rows run over the query heads of one key head
   /// Scores a second on full tiles, relative to the other kernels for the same head sizes.
   double speed = 1;
   int64_t shared_bytes = 0;
+  bool needs_tensor_maps = false;  ///< Then q, k, v and dout are copied unless they fit one
+  bool needs_statistics = false;
   void (*launch)(const Launch&) = nullptr;
-  /// Set if the kernel reads only operands that fit a tensor map. It makes such a copy of others.
-  void (*copy)(const Copy&, int device, const Context&) = nullptr;
 };
 
 /// A back end's rows, as constant data.
 using KernelList = std::span<const Kernel>;
+
+/// Head h of `to` becomes the sum of heads h * parts to h * parts + parts - 1 of `from`. Either
+/// `from` is float32 or wider, or it has `to`'s type and `to` has aligned, padded rows.
+struct Copy {
+  Operand from, to;
+  Extents extents;  ///< `to`'s
+  int64_t parts = 1;
+};
+
+/// What the core has a platform do besides its kernels. All of it is ordered on the context's
+/// stream.
+struct Memory {
+  void (*copy)(const Copy&, int device, const Context&);
+  void (*zero)(void* memory, size_t bytes, int device, const Context&);
+  /// Waits, and copies to the host. Null where the host can read the memory as it is.
+  void (*read)(void* to, const void* from, size_t bytes, int device, const Context&);
+};
 
 }  // namespace anyattn::core

@@ -10,16 +10,17 @@
 namespace anyattn::core {
 namespace {
 
-constexpr size_t kWorkspaceGranule = 256;
 constexpr int64_t kMostGpuTiles = std::numeric_limits<int32_t>::max();
 /// Less than this takes about as long as waking a thread.
 constexpr double kFlopsPerThread = 2e6;
+/// A split of the key side should stream at least this many queries, to be worth its sum.
+constexpr int64_t kQueriesPerSplit = 512;
 
 /// Why a kernel cannot serve, from the farthest miss to the nearest.
 enum class Obstacle : uint8_t { kTarget, kDType, kHeadSize, kSharedMemory, kNone };
 
 Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& device) {
-  if (!runs_on(kernel.target, device.target)) return Obstacle::kTarget;
+  if (kernel.pass != p.pass || !runs_on(kernel.target, device.target)) return Obstacle::kTarget;
   if (kernel.dtype != p.q.dtype) return Obstacle::kDType;
   if (p.dim > kernel.max_dim || p.value_dim > kernel.max_value_dim) return Obstacle::kHeadSize;
   return kernel.shared_bytes > device.shared_bytes ? Obstacle::kSharedMemory : Obstacle::kNone;
@@ -58,13 +59,26 @@ Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& dev
 }
 
 /// The rows that a kernel cuts into tiles: one head's queries, or those of a key head's group.
+/// Packed queries count as one long sequence, unless there is no more than one in each.
 int64_t rows_per_head(const Kernel& kernel, const Problem& p) {
-  return p.queries * (kernel.packs_heads ? p.group_size() : 1);
+  const bool decoding = p.packed(Side::kQueries) && p.queries <= p.batch.inner;
+  return (decoding ? 1 : p.queries) * (kernel.packs_heads ? p.group_size() : 1);
+}
+
+/// The most tiles of `rows` that one head has, over all the sequences of a side.
+int64_t tiles_per_head(const Problem& p, Side side, Batch owners, int64_t rows) {
+  const int64_t tokens = side == Side::kQueries ? p.queries : p.keys;
+  if (p.packed(side)) return std::min(tokens, tokens / rows + owners.inner);
+  return owners.product() * ceil_div(tokens, rows);
 }
 
 int64_t tile_count(const Kernel& kernel, const Problem& p) {
-  const int64_t heads = p.sequence_heads() / (kernel.packs_heads ? p.group_size() : 1);
-  return heads * ceil_div<int64_t>(rows_per_head(kernel, p), kernel.tile.queries);
+  const Batch owners = p.owners(Side::kQueries);
+  if (kernel.packs_heads && !p.packed(Side::kQueries)) {
+    return owners.product() * p.kv_heads *
+           ceil_div<int64_t>(rows_per_head(kernel, p), kernel.tile.queries);
+  }
+  return p.heads * tiles_per_head(p, Side::kQueries, owners, kernel.tile.queries);
 }
 
 /// About how many keys a query sees.
@@ -78,6 +92,8 @@ double typical_keys(const Problem& p) {
              : std::min(keys, reach(p.reach.left, side) + reach(p.reach.right, side));
 }
 
+bool tiles_are_equal(const Problem& p) { return p.reach == Reach{} && !p.ragged(); }
+
 /// In arbitrary units. It counts what a tile's size wastes: rows and keys that only pad a tile,
 /// scores beside a mask's diagonals, and workers that idle in the last wave.
 double estimate_time(const Kernel& kernel, const Problem& p, const Device& device) {
@@ -86,7 +102,7 @@ double estimate_time(const Kernel& kernel, const Problem& p, const Device& devic
       static_cast<double>(std::min<int64_t>(round_up(rows, step), kernel.tile.queries));
   double waves = static_cast<double>(tile_count(kernel, p)) / device.processors;
   double keys = typical_keys(p);
-  if (p.reach == Reach{}) {
+  if (tiles_are_equal(p)) {
     waves = std::ceil(waves);
   } else {
     waves = std::max(waves, 1.0);
@@ -110,77 +126,96 @@ const Kernel& choose_kernel(const Problem& p, const Device& device, std::span<co
   return *best;
 }
 
-Schedule schedule_threads(const Kernel& kernel, const Problem& p, const Device& device) {
+int thread_count(const Kernel& kernel, const Problem& p, const Device& device) {
   // A few rows cost as much as a vector of them: the time goes into reading k and v.
-  const double rows = static_cast<double>(p.sequence_heads()) * std::max(p.queries, 8);
+  const int64_t heads = p.heads * (p.packed(Side::kQueries) ? 1 : p.batch.product());
+  const double rows = static_cast<double>(heads) * std::max(p.queries, 8);
   const double flops =
       2 * rows * (typical_keys(p) + 1) * (static_cast<double>(p.dim) + p.value_dim);
-  const auto most =
-      static_cast<double>(std::min<int64_t>(tile_count(kernel, p), device.processors));
-  return {.workers = static_cast<int>(std::max(1.0, std::min(most, flops / kFlopsPerThread)))};
+  const int64_t tiles = p.pass == Pass::kForward ? tile_count(kernel, p) : device.processors;
+  const auto most = static_cast<double>(std::min<int64_t>(tiles, device.processors));
+  return static_cast<int>(std::max(1.0, std::min(most, flops / kFlopsPerThread)));
 }
 
-Schedule schedule_blocks(const Kernel& kernel, const Problem& p, const Device& device) {
-  const int64_t tiles = tile_count(kernel, p);
-  require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ", kernel.tile.queries,
-          " queries; on a GPU the limit is 2^31 - 1. Split the batch.");
-  Schedule schedule{.workers = static_cast<int>(clamp<int64_t>(tiles, 1, device.processors))};
-  schedule.queued = tiles > device.processors;
-  if (p.reach == Reach{}) return schedule;  // tiles of one length need no sorting
-
-  // Each half of the L2 keeps its own copy of what its multiprocessors read, and q and out pass
-  // through as well, so keys and values get a third of it.
-  const int64_t head_bytes = size_of(p.k.dtype) * std::max(p.keys, 1) * (p.dim + p.value_dim);
-  schedule.heads_per_group =
-      std::max<int64_t>(device.cache_bytes / 3 / head_bytes, 1) * p.group_size();
-  return schedule;
-}
-
-/// Lays an input out with each head's rows together, and reserves room for it.
-Staging stage(const Problem& p, const RowInput& input, size_t& workspace_bytes) {
-  const Operand& from = p.*input.operand;
-  Staging staging{
-      .offset = workspace_bytes, .strides = {.column = 1}, .extents = (p.*input.extents)()};
-  int64_t elements = round_up(staging.extents.column, kRowAlignment / size_of(from.dtype));
-  const auto lay_out = [&](int64_t source_stride, int64_t& extent, int64_t& stride) {
-    extent = source_stride == 0 ? 1 : extent;
-    stride = source_stride == 0 ? 0 : elements;
-    elements *= extent;
+/// The float32 copies of dk and dv that fit beside the rest of the workspace, if the whole may be
+/// twice as large as the gradients would be in float32.
+int64_t affordable_splits(const Workload& workload, const Kernel& kernel) {
+  const Problem& p = workload.problem;
+  const auto bytes_with = [&](int64_t splits) {
+    return static_cast<double>(lay_out_workspace(workload, kernel, {}, {.splits = splits}).bytes);
   };
-  lay_out(from.strides.token, staging.extents.token, staging.strides.token);
-  lay_out(from.strides.head, staging.extents.head, staging.strides.head);
-  lay_out(from.strides.batch.inner, staging.extents.batch.inner, staging.strides.batch.inner);
-  lay_out(from.strides.batch.outer, staging.extents.batch.outer, staging.strides.batch.outer);
-  workspace_bytes += round_up<size_t>(elements * size_of(from.dtype), kWorkspaceGranule);
-  return staging;
+  const double each = bytes_with(3) - bytes_with(2);
+  const double in_dq = 4.0 * static_cast<double>(p.packed(Side::kQueries) ? 1 : p.batch.product()) *
+                       p.queries * static_cast<double>(p.heads) * p.dim;
+  const double allowed = 1.95 * (in_dq + each);  // the rest is for padding
+  return static_cast<int64_t>(clamp((allowed - bytes_with(2)) / std::max(each, 1.0) + 2, 1.0, 1e9));
+}
+
+/// A tile of keys sums over every query head that reads it, its sources. With few key heads that
+/// leaves too few tiles to fill the GPU, so the sources are split, at the price of a float32 copy
+/// of dk and dv for each split.
+int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
+                      const Device& device) {
+  const Problem& p = workload.problem;
+  const int64_t wanted_tiles = int64_t{3} * device.processors;
+  const int64_t sharers = std::min(p.sharers(p.dk.present ? p.dk : p.dv).product(),
+                                   p.sharers(p.dv.present ? p.dv : p.dk).product());
+  const int64_t sources = sharers * p.group_size();
+  if (tiles == 0 || tiles >= wanted_tiles || sources <= 1) return 1;
+  const int64_t most = std::min(
+      {sources, affordable_splits(workload, kernel), sources * p.queries / kQueriesPerSplit});
+  const int64_t enough = ceil_div(wanted_tiles, tiles);
+  for (int64_t even = enough; even <= std::min(most, 2 * enough); ++even) {
+    if (sources % even == 0) return even;
+  }
+  return clamp<int64_t>(most, 1, enough);
+}
+
+Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side side,
+                         const Device& device) {
+  const Problem& p = workload.problem;
+  const bool of_queries = side == Side::kQueries;
+  Schedule schedule{.tile = of_queries ? kernel.tile : kernel.key_tile};
+  Problem alone = p;  // if k and v broadcast differently, the one with more tiles
+  if (p.dv.present && p.sharers(p.dv).product() < p.sharers(p.dk).product()) alone.dk = {};
+  const int64_t rows = of_queries ? schedule.tile.queries : schedule.tile.keys;
+  const int64_t per_head = tiles_per_head(p, side, alone.owners(side), rows);
+  int64_t tiles = per_head * (of_queries ? p.heads : p.kv_heads);
+  if (!of_queries) schedule.splits = choose_splits(workload, kernel, tiles, device);
+  tiles *= schedule.splits;
+  require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ", rows,
+          " tokens; on a GPU the limit is 2^31 - 1. Split the batch.");
+
+  schedule.workers = static_cast<int>(clamp<int64_t>(tiles, 1, device.processors));
+  schedule.queued = tiles > device.processors || p.packed(side);
+  schedule.table_entries = p.packed(side) ? per_head : 0;
+  if (!tiles_are_equal(p)) {
+    // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
+    // through as well, so the columns get a third of it.
+    const int64_t column_bytes = size_of(p.q.dtype) * (p.dim + p.value_dim);
+    const int64_t heads_read = of_queries ? 1 : ceil_div(p.group_size(), schedule.splits);
+    schedule.cached_columns =
+        std::max<int64_t>(device.cache_bytes / 3 / column_bytes / heads_read, 1);
+  }
+  return schedule;
 }
 
 }  // namespace
 
-bool reads_in_place(const Kernel& kernel, const Workload& workload, const RowInput& input) {
-  const Operand& operand = workload.problem.*input.operand;
-  const Extents extents = (workload.problem.*input.extents)();
-  if (kernel.copy == nullptr || extents.token == 0) return true;
-  return operand.fits_tensor_map(extents.column) &&
-         std::ranges::all_of(workload.loops, [&](const BatchAxis& loop) {
-           return loop.strides[index_of(input.operand)] * size_of(operand.dtype) % kRowAlignment ==
-                  0;
-         });
-}
-
 Decision decide(const Workload& workload, const Device& device, std::span<const Kernel> table) {
   const Problem& p = workload.problem;
   const Kernel& kernel = choose_kernel(p, device, table);
-  Decision decision{.kernel = &kernel};
+  Decision decision{&kernel, {kernel.tile}, {kernel.key_tile}};
   if (workload.launches() == 0) return decision;
 
-  decision.schedule = device.target.platform == Platform::kCpu ? schedule_threads(kernel, p, device)
-                                                               : schedule_blocks(kernel, p, device);
-  if (decision.schedule.queued) decision.workspace_bytes = kWorkspaceGranule;
-  for (size_t i = 0; i < kRowInputs.size(); ++i) {
-    if (reads_in_place(kernel, workload, kRowInputs[i])) continue;
-    decision.staging[i] = stage(p, kRowInputs[i], decision.workspace_bytes);
+  if (device.target.platform == Platform::kCpu) {
+    decision.queries.workers = decision.keys.workers = thread_count(kernel, p, device);
+  } else {
+    decision.queries = schedule_blocks(kernel, workload, Side::kQueries, device);
+    if (p.dk.present || p.dv.present)
+      decision.keys = schedule_blocks(kernel, workload, Side::kKeys, device);
   }
+  decision.workspace = lay_out_workspace(workload, kernel, decision.queries, decision.keys);
   return decision;
 }
 

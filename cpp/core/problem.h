@@ -2,104 +2,122 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
 
 #include "core/arithmetic.h"
 #include "core/band.h"
+#include "core/operand.h"
 
 namespace anyattn::core {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class Pass : uint8_t { kForward, kBackward };
 
-ANYATTN_INLINE constexpr int64_t size_of(DType dtype) {
-  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
-  return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
-}
+/// Whose tokens are a kernel's rows: what it holds, and writes a result for, while the other
+/// side's tokens, its columns, stream past. out and dq belong to the queries, dk and dv to the
+/// keys.
+enum class Side : uint8_t { kQueries, kKeys };
 
-/// In bytes: what a GPU's widest loads need.
-inline constexpr int64_t kRowAlignment = 16;
-
-/// A value for each of a Problem's two batch axes.
-struct Batch {
-  int64_t outer = 0;
-  int64_t inner = 0;
-
-  bool operator==(const Batch&) const = default;
+/// The tokens of a tensor that belong to a sequence, its padding included.
+struct Room {
+  int32_t first = 0;
+  int32_t size = 0;
 };
 
-/// In elements. An axis that a tensor lacks, broadcasts or has only once has stride 0.
-struct Strides {
-  Batch batch;
-  int64_t token = 0;
-  int64_t head = 0;
-  int64_t column = 0;
-
-  bool operator==(const Strides&) const = default;
-};
-
-/// The size of each axis that `Strides` has.
-using Extents = Strides;
-
-/// Any tensor of a call, seen as [batch, batch, token, head, column].
-struct Operand {
-  std::byte* data = nullptr;
-  Strides strides;
-  DType dtype = DType::kFloat32;
-  bool present = false;
-
-  /// The address of a row's first column.
-  [[nodiscard]] ANYATTN_INLINE std::byte* row(Batch batch, int64_t token, int64_t head) const {
-    return data + size_of(dtype) * offset(batch, token, head);
-  }
-
-  /// The same, for a caller that knows the type.
-  template <class Element>
-  [[nodiscard]] ANYATTN_INLINE Element* row_of(Batch batch, int64_t token, int64_t head) const {
-    return reinterpret_cast<Element*>(data) + offset(batch, token, head);
-  }
-
-  [[nodiscard]] ANYATTN_INLINE int64_t offset(Batch batch, int64_t token, int64_t head) const {
-    return batch.outer * strides.batch.outer + batch.inner * strides.batch.inner +
-           token * strides.token + head * strides.head;
-  }
-
-  /// Whether a GPU's copy engine can take it: dense rows at multiples of kRowAlignment bytes, and
-  /// strides from 0 to 2^40 bytes.
-  [[nodiscard]] bool fits_tensor_map(int64_t columns) const {
-    const int64_t steps =
-        (strides.batch.outer | strides.batch.inner | strides.token | strides.head) * size_of(dtype);
-    return (strides.column == 1 || columns == 1) && steps >> 40 == 0 &&
-           steps % kRowAlignment == 0 && reinterpret_cast<uintptr_t>(data) % kRowAlignment == 0;
-  }
-
-  bool operator==(const Operand&) const = default;
+/// One sequence, seen from one side. The band counts from the start of each room.
+struct Sequence {
+  Room rows, columns;
+  Band band;
 };
 
 struct Problem {
-  Batch batch;
+  /// A packed side also has the tokens before its first offset and those after its last. They are
+  /// two more sequences, numbered after the others, that are all padding.
+  static constexpr int64_t kGaps = 2;
+
+  Pass pass = Pass::kForward;
+  Batch batch;  ///< With a packed side, only the inner axis is used
   int64_t heads = 0;
   int64_t kv_heads = 0;
-  int32_t queries = 0;
+  int32_t queries = 0;  ///< The size of the token axis: on a packed side, all sequences' together
   int32_t keys = 0;
   int32_t dim = 0;
   int32_t value_dim = 0;
 
   Operand q, k, v, out, lse;
-  Operand q_offsets;  ///< Replaces `q_offset` when present
+  Operand dout, dlse, dq, dk, dv;
+  Operand statistics;  ///< Workspace, for a kernel that asks for it: four floats for each query
+  Operand q_offsets;   ///< Replaces `q_offset` when present
+  Operand q_lengths, kv_lengths, kv_starts;
+  Operand cu_seqlens_q, cu_seqlens_k;  ///< Indexed as tokens
 
   double scale = 0;
+  bool has_q_offset = false;  ///< Otherwise each sequence's last query lines up with its last key
   int64_t q_offset = 0;
   Reach reach;
-
-  /// The query heads of all sequences.
-  [[nodiscard]] ANYATTN_INLINE int64_t sequence_heads() const {
-    return batch.outer * batch.inner * heads;
-  }
 
   /// The query heads that share a key head.
   [[nodiscard]] ANYATTN_INLINE int64_t group_size() const {
     return heads == 0 ? 1 : heads / kv_heads;
+  }
+
+  [[nodiscard]] ANYATTN_INLINE bool packed(Side side) const {
+    return side == Side::kQueries ? cu_seqlens_q.present : cu_seqlens_k.present;
+  }
+
+  /// Whether sequences may differ in length.
+  [[nodiscard]] ANYATTN_INLINE bool ragged() const {
+    return q_lengths.present || kv_lengths.present || kv_starts.present || cu_seqlens_q.present ||
+           cu_seqlens_k.present;
+  }
+
+  /// Along each batch axis, the sequences whose parts of a broadcast gradient are summed.
+  [[nodiscard]] ANYATTN_INLINE Batch sharers(const Operand& gradient) const {
+    if (!gradient.present || packed(Side::kKeys)) return {1, 1};
+    return {gradient.strides.batch.outer == 0 ? batch.outer : 1,
+            gradient.strides.batch.inner == 0 ? batch.inner : 1};
+  }
+
+  /// The same for a side's results. A launch that has both dk and dv shares them alike.
+  [[nodiscard]] ANYATTN_INLINE Batch sharers(Side side) const {
+    return side == Side::kQueries ? Batch{1, 1} : sharers(dk.present ? dk : dv);
+  }
+
+  /// The sequences that have results of their own on a side, its gaps included.
+  [[nodiscard]] ANYATTN_INLINE Batch owners(Side side) const {
+    if (packed(side)) return {1, batch.inner + kGaps};
+    const Batch shared = sharers(side);
+    return {shared.outer == 1 ? batch.outer : 1, shared.inner == 1 ? batch.inner : 1};
+  }
+
+  [[nodiscard]] ANYATTN_INLINE bool has(Batch at) const {
+    return at.outer < batch.outer && at.inner < batch.inner;
+  }
+
+  /// Whatever the offsets hold, it lies within the tensors.
+  [[nodiscard]] ANYATTN_INLINE Room room(Side side, Batch at) const {
+    const Operand& offsets = side == Side::kQueries ? cu_seqlens_q : cu_seqlens_k;
+    const int32_t tokens = side == Side::kQueries ? queries : keys;
+    if (!offsets.present) return {0, tokens};
+    const int64_t i = at.inner, n = batch.inner;
+    const int64_t begin = i == n ? 0 : offsets.integer({}, i < n ? i : n, 0);
+    const int64_t end = i > n ? tokens : offsets.integer({}, i < n ? i + 1 : 0, 0);
+    const int32_t first = held_to(begin, tokens);
+    return {first, clamp(held_to(end, tokens), first, tokens) - first};
+  }
+
+  [[nodiscard]] ANYATTN_INLINE Sequence sequence(Side side, Batch at) const {
+    const Room q_room = room(Side::kQueries, at), kv_room = room(Side::kKeys, at);
+    Band band;
+    if (has(at) && heads > 0) {
+      const int32_t length = held_to(q_lengths.integer(at, 0, q_room.size), q_room.size);
+      const int32_t end = held_to(kv_lengths.integer(at, 0, kv_room.size), kv_room.size);
+      band = {length,
+              {held_to(kv_starts.integer(at, 0, 0), end), end},
+              q_offsets.integer(at, 0, has_q_offset ? q_offset : end - length),
+              reach};
+    }
+    if (side == Side::kQueries) return {q_room, kv_room, band};
+    return {kv_room, q_room, band.transposed()};
   }
 
   [[nodiscard]] Extents q_extents() const { return {batch, queries, heads, dim}; }
@@ -107,31 +125,22 @@ struct Problem {
   [[nodiscard]] Extents v_extents() const { return {batch, keys, kv_heads, value_dim}; }
   [[nodiscard]] Extents out_extents() const { return {batch, queries, heads, value_dim}; }
 
-  [[nodiscard]] ANYATTN_INLINE Band band(Batch at) const {
-    int64_t offset = q_offset;
-    if (q_offsets.present) {
-      const void* entry = q_offsets.row(at, 0, 0);
-      offset = q_offsets.dtype == DType::kInt32 ? *static_cast<const int32_t*>(entry)
-                                                : *static_cast<const int64_t*>(entry);
-    }
-    return {queries, keys, offset, reach};
-  }
-
   bool operator==(const Problem&) const = default;
+
+ private:
+  ANYATTN_INLINE static int32_t held_to(int64_t value, int32_t most) {
+    return static_cast<int32_t>(clamp<int64_t>(value, 0, most));
+  }
 };
+
+using Member = Operand Problem::*;
 
 /// Every operand, for code that treats them alike.
-inline constexpr std::array kOperands = {&Problem::q,   &Problem::k,   &Problem::v,
-                                         &Problem::out, &Problem::lse, &Problem::q_offsets};
-
-/// An operand that kernels read in whole rows, and that is copied if they cannot.
-struct RowInput {
-  const char* name;
-  Operand Problem::* operand;
-  Extents (Problem::*extents)() const;
-};
-inline constexpr std::array kRowInputs = {RowInput{"q", &Problem::q, &Problem::q_extents},
-                                          RowInput{"k", &Problem::k, &Problem::k_extents},
-                                          RowInput{"v", &Problem::v, &Problem::v_extents}};
+inline constexpr std::array kOperands = {
+    &Problem::q,           &Problem::k,          &Problem::v,          &Problem::out,
+    &Problem::lse,         &Problem::dout,       &Problem::dlse,       &Problem::dq,
+    &Problem::dk,          &Problem::dv,         &Problem::statistics, &Problem::q_offsets,
+    &Problem::q_lengths,   &Problem::kv_lengths, &Problem::kv_starts,  &Problem::cu_seqlens_q,
+    &Problem::cu_seqlens_k};
 
 }  // namespace anyattn::core

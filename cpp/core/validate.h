@@ -8,11 +8,10 @@ namespace anyattn::core {
 
 /// Checks the inputs and options only.
 OutputLayouts output_layouts(const Forward& call);
+GradientLayouts output_layouts(const Backward& call);
 
-/// Checks everything but that the tensors have memory.
+/// Checks all that does not need the tensors' memory.
 Workload validate(const Forward& call);
-
-/// Checks that the tensors of a valid call have memory.
-void require_memory(const Forward& call);
+Workload validate(const Backward& call);
 
 }  // namespace anyattn::core

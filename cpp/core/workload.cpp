@@ -32,10 +32,17 @@ Problem without_addresses(Problem problem) {
 
 void Workload::set_batch(std::vector<BatchAxis> axes) {
   std::erase_if(axes, [](const BatchAxis& axis) { return axis.size == 1; });
+  // One empty axis says as much as many, and stays in the problem: a gradient that is broadcast
+  // along it must still be written.
+  const auto is_empty = [](const BatchAxis& axis) { return axis.size == 0; };
+  const bool empty = std::erase_if(axes, is_empty) > 0;
   while (merge_a_pair(axes)) {
   }
+  if (empty) axes.push_back({.size = 0});
   while (axes.size() > 2) {
-    const auto shortest = std::ranges::min_element(axes, {}, &BatchAxis::size);
+    const auto shortest =
+        std::min_element(axes.begin(), axes.end() - (empty ? 1 : 0),
+                         [](const auto& a, const auto& b) { return a.size < b.size; });
     loops.push_back(*shortest);
     axes.erase(shortest);
   }
@@ -48,7 +55,10 @@ void Workload::set_batch(std::vector<BatchAxis> axes) {
 }
 
 int64_t Workload::launches() const {
-  int64_t count = problem.sequence_heads() > 0 && problem.queries > 0 ? 1 : 0;
+  const bool writes = problem.pass == Pass::kForward
+                          ? problem.out.present
+                          : problem.dq.present || problem.dk.present || problem.dv.present;
+  int64_t count = writes ? 1 : 0;
   for (const BatchAxis& loop : loops) count *= loop.size;
   return count;
 }

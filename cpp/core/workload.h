@@ -13,7 +13,7 @@
 namespace anyattn::core {
 
 /// Where an operand stands in kOperands.
-inline size_t index_of(Operand Problem::* operand) {
+inline size_t index_of(Member operand) {
   return std::ranges::find(kOperands, operand) - kOperands.begin();
 }
 
@@ -27,7 +27,8 @@ struct BatchAxis {
 struct Workload {
   Problem problem;               ///< The first launch
   std::vector<BatchAxis> loops;  ///< The axes that did not fold. Nearly always none.
-  DLDevice device{};
+  DLDevice device{kDLCPU, 0};
+  const char* lacks_memory = nullptr;  ///< The name of a tensor whose data is null, if any is
 
   /// Merges the axes that every operand steps through evenly. The two longest that remain become
   /// the problem's batch axes, and any others become loops.

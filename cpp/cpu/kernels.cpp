@@ -1,7 +1,7 @@
-// Compiled once per instruction set, with ANYATTN_ISA set to its name and ANYATTN_LIST to its
-// list's.
+// Compiled once per instruction set, which ANYATTN_ISA, ANYATTN_TARGET and ANYATTN_LIST name.
 #include "cpu/kernels.h"
 
+#include "cpu/backward.h"
 #include "cpu/forward.h"
 
 namespace anyattn::cpu {
@@ -10,18 +10,30 @@ namespace {
 
 using core::DType;
 
-constexpr core::Target kTarget = kVectorBytes == 64   ? core::kAvx512
-                                 : kVectorBytes == 32 ? core::kAvx2
-                                                      : core::kBaseline;
-constexpr int kKeys = 16 * kPatchRows;
+constexpr core::Target kTarget = core::ANYATTN_TARGET;
+
+template <DType kType>
+using RealFor = std::conditional_t<kType == DType::kFloat64, double, float>;
+
+template <DType kType>
+constexpr core::Kernel backward_row() {
+  return {.family = "cpu_backward",
+          .target = kTarget,
+          .pass = core::Pass::kBackward,
+          .dtype = kType,
+          .tile = {256, kBlockKeys},
+          .key_tile = {256, 4 * kBlockKeys},
+          .packs_heads = true,
+          .launch = Backward<RealFor<kType>>::launch};
+}
 
 template <DType kType, bool kFewRows>
 constexpr core::Kernel forward_row(int rows, double speed) {
-  using Real = std::conditional_t<kType == DType::kFloat64, double, float>;
+  using Real = RealFor<kType>;
   return {.family = kFewRows ? "cpu_decode" : "cpu_forward",
           .target = kTarget,
           .dtype = kType,
-          .tile = {kFewRows ? kLanes<Real> : rows, kKeys},
+          .tile = {kFewRows ? kLanes<Real> : rows, kBlockKeys},
           .row_step = kFewRows ? 1 : kLanes<Real>,
           .packs_heads = true,
           .speed = speed,
@@ -31,7 +43,7 @@ constexpr core::Kernel forward_row(int rows, double speed) {
 // Tall tiles convert K and V less often; short ones keep many threads busy.
 #define ANYATTN_ROWS(type)                                               \
   forward_row<type, false>(512, 1), forward_row<type, false>(256, 0.95), \
-      forward_row<type, false>(64, 0.8), forward_row<type, true>(0, 0.3)
+      forward_row<type, false>(64, 0.8), forward_row<type, true>(0, 0.3), backward_row<type>()
 
 constexpr core::Kernel kKernels[] = {ANYATTN_ROWS(DType::kFloat32), ANYATTN_ROWS(DType::kBFloat16),
                                      ANYATTN_ROWS(DType::kFloat16), ANYATTN_ROWS(DType::kFloat64)};

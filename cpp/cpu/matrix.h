@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/simd.h"
+#include "cpu/tasks.h"
 
 namespace anyattn::cpu::ANYATTN_ISA {
 
@@ -28,12 +29,10 @@ struct Matrix {
 template <class Real>
 struct Scalars {
   const Real* data;
-  int64_t row_step, column_step;
+  int64_t row_step, column_step = 1;
 
   ANYATTN_INLINE explicit Scalars(Matrix<Real> matrix)
-      : data(reinterpret_cast<const Real*>(matrix.data)),
-        row_step(matrix.pitch * kLanes<Real>),
-        column_step(1) {}
+      : data(reinterpret_cast<const Real*>(matrix.data)), row_step(matrix.pitch * kLanes<Real>) {}
 
   [[nodiscard]] ANYATTN_INLINE Scalars transposed() const {
     Scalars flipped = *this;
@@ -71,12 +70,29 @@ class Arena {
                         (core::ceil_div(vectors_for<Real>(columns), kPerLine) | 1) * kPerLine);
   }
 
+  /// Rows of zeros.
+  template <class Real>
+  Matrix<Real> zeros(int64_t rows, int64_t vectors) {
+    const Matrix<Real> fresh = matrix<Real>(rows, vectors);
+    if (memory_ != nullptr) std::memset(fresh.data, 0, rows * vectors * kVectorBytes);
+    return fresh;
+  }
+
   [[nodiscard]] size_t used() const { return used_; }
 
  private:
   std::byte* memory_;
   size_t used_ = 0;
 };
+
+/// Builds a Worker, which takes its matrices from an arena, in the thread's scratch, and runs it.
+template <class Worker>
+void run_in_scratch(const Task& task) {
+  Arena sizing(nullptr);
+  const Worker sized(task, sizing);
+  Arena arena(thread_scratch(sizing.used()));
+  Worker(task, arena).run();
+}
 
 /// The sizes of a product: (rows x inner) times (inner x vectors).
 struct ProductSize {

@@ -16,7 +16,7 @@
 
 namespace anyattn::cpu::ANYATTN_ISA {
 
-#if defined(__AVX512F__)
+#ifdef __AVX512F__
 inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
 #elif defined(__AVX2__)
 inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
@@ -77,6 +77,13 @@ ANYATTN_INLINE Real sum_of_lanes(typename VectorOf<Real, kCount>::Type x) {
     std::memcpy(halves, &x, sizeof(x));
     return sum_of_lanes<Real, kCount / 2>(halves[0] + halves[1]);
   }
+}
+
+template <class Real>
+ANYATTN_INLINE Real dot(const Vector<Real>* a, const Vector<Real>* b, int64_t vectors) {
+  Vector<Real> products{};
+  for (int64_t v = 0; v < vectors; ++v) products += a[v] * b[v];
+  return sum_of_lanes<Real>(products);
 }
 
 /// ln(2)^n / n!, the Taylor coefficients of 2^x.

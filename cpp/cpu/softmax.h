@@ -9,32 +9,37 @@
 
 namespace anyattn::cpu::ANYATTN_ISA {
 
+/// The keys that each lane's query sees.
 template <class Real>
-struct OnlineSoftmax {
-  using V = Vector<Real>;
-  using Indices = Vector<IntegerLike<Real>>;
+struct Visibility {
+  Vector<IntegerLike<Real>> first_key[kPatchVectors], end_key[kPatchVectors];
 
-  V top[kPatchVectors];
-  V sum[kPatchVectors];
-  V correction[kPatchVectors];  ///< What the output so far must be multiplied by
-  Indices first_key[kPatchVectors], end_key[kPatchVectors];
-
-  void reset() {
-    for (int v = 0; v < kPatchVectors; ++v) top[v] = splat(-kInfinity<Real>), sum[v] = V{};
-  }
-
-  void set_visible(int query, core::Span keys) {
+  void set(int query, core::Span keys) {
     first_key[query / kLanes<Real>][query % kLanes<Real>] = keys.begin;
     end_key[query / kLanes<Real>][query % kLanes<Real>] = keys.end;
   }
 
-  void mask(Matrix<Real> scores, core::Span keys, int64_t vectors) const {
+  /// Puts `filler` wherever a query does not see a key.
+  void mask(Matrix<Real> scores, core::Span keys, int64_t vectors, Real filler) const {
     for (int key = keys.begin; key < keys.end; ++key) {
-      V* row = scores[key - keys.begin];
+      Vector<Real>* row = scores[key - keys.begin];
       for (int v = 0; v < vectors; ++v) {
-        row[v] = (first_key[v] <= key) & (end_key[v] > key) ? row[v] : splat(-kInfinity<Real>);
+        row[v] = ((first_key[v] <= key) & (end_key[v] > key)) ? row[v] : splat(filler);
       }
     }
+  }
+};
+
+template <class Real>
+struct OnlineSoftmax {
+  using V = Vector<Real>;
+
+  V top[kPatchVectors];
+  V sum[kPatchVectors];
+  V correction[kPatchVectors];  ///< What the output so far must be multiplied by
+
+  void reset() {
+    for (int v = 0; v < kPatchVectors; ++v) top[v] = splat(-kInfinity<Real>), sum[v] = V{};
   }
 
   /// Turns a block's scores into weights, in place.
@@ -58,7 +63,10 @@ struct OnlineSoftmax {
   }
 
   /// What the finished output must be multiplied by: 0 for a query that saw no key.
-  [[nodiscard]] V inverse(int64_t v) const { return sum[v] == 0 ? V{} : 1 / sum[v]; }
+  [[nodiscard]] Real inverse(int query) const {
+    const Real total = sum[query / kLanes<Real>][query % kLanes<Real>];
+    return total == 0 ? 0 : 1 / total;
+  }
 
   [[nodiscard]] Real lse(int query) const {
     const int v = query / kLanes<Real>, lane = query % kLanes<Real>;

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
@@ -19,18 +18,10 @@
 namespace anyattn::cpu {
 namespace {
 
-std::byte* thread_scratch(size_t bytes) {
-  struct alignas(64) Line {
-    std::array<std::byte, 64> bytes;
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max(lines.size(), bytes / sizeof(Line) + 1));
-  return reinterpret_cast<std::byte*>(lines.data());
-}
-
 struct Job {
-  const core::Launch& launch;
-  const Tasks& tasks;
+  int64_t count;
+  const Context& context;
+  const std::function<void(int64_t)>& task;
   std::atomic<int64_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure{};  // set by whoever sets `failed`
@@ -41,10 +32,10 @@ struct Job {
   /// Takes tasks until none is left. After a failure no more are handed out.
   void work(bool polls_cancel) noexcept {
     try {
-      for (int64_t index = next++; index < tasks.count && !failed; index = next++) {
-        const auto& cancel = launch.context.cancel;
+      for (int64_t index = next++; index < count && !failed; index = next++) {
+        const auto& cancel = context.cancel;
         if (polls_cancel && cancel && cancel()) core::fail<Cancelled>("the call was cancelled.");
-        tasks.run(launch, index, thread_scratch(tasks.scratch_bytes));
+        task(index);
       }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
@@ -117,11 +108,11 @@ class Pool {
 
 }  // namespace
 
-void run_tasks(const core::Launch& launch, const Tasks& tasks) {
-  const int limit = launch.context.threads;
-  const int threads =
-      limit > 0 ? std::min(limit, launch.schedule.workers) : launch.schedule.workers;
-  Job job{launch, tasks};
+void parallel_for(int64_t count, int threads, const Context& context,
+                  const std::function<void(int64_t)>& task) {
+  if (context.threads > 0) threads = std::min(threads, context.threads);
+  threads = static_cast<int>(std::min<int64_t>(threads, count));
+  Job job{count, context, task};
   if (threads > 1) {
     Pool::instance().run(job, threads - 1);
   } else {

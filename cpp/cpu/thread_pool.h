@@ -2,23 +2,16 @@
 // call takes, and they survive fork(), which OpenMP's do not.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <functional>
 
-#include "core/kernel.h"
+#include "anyattn/attention.h"
 
 namespace anyattn::cpu {
 
-/// Independent pieces of work. Each is given memory that is its thread's own, aligned to 64 bytes
-/// and holding whatever an earlier task left.
-struct Tasks {
-  int64_t count;
-  size_t scratch_bytes;
-  void (*run)(const core::Launch& launch, int64_t index, std::byte* scratch);
-};
-
-/// Runs the tasks in order of index, on the calling thread and as many helpers as the launch
-/// allows, which take on the caller's affinity. Any number of threads may call at once.
-void run_tasks(const core::Launch& launch, const Tasks& tasks);
+/// Runs task(0), task(1), ... on the calling thread and up to `threads - 1` helpers, which take on
+/// the caller's affinity. Any number of threads may call at once.
+void parallel_for(int64_t count, int threads, const Context& context,
+                  const std::function<void(int64_t)>& task);
 
 }  // namespace anyattn::cpu

@@ -1,7 +1,6 @@
 // Hiding the scores that lie outside a band.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -10,25 +9,34 @@
 
 namespace anyattn::attention {
 
-/// Sets to -inf what a warp's queries do not see of the keys from `first_key` on. Rows past the
-/// queries copy the last one. Each row becomes a bit mask, which ptxas loads into predicates.
-template <int kKeys>
-ANYATTN_DEVICE void mask_band(tile::Accumulator<kKeys>& scores, const core::Band& band,
-                              core::Span queries, int first_key) {
-  using Bits = std::conditional_t<(kKeys <= 128), uint32_t, uint64_t>;
-  const auto bits_before = [&](int key) {
-    const int count = tile::elements_before(core::clamp(key - first_key, 0, kKeys));
-    return static_cast<Bits>((uint64_t{1} << count) - 1);
-  };
-  Bits visible[tile::kHalves];
+/// What a warp's 16 rows see of a block of columns: a bit for each of a lane's scores, which ptxas
+/// loads into predicates several at a time.
+template <int kColumns>
+class Mask {
+ public:
+  /// `seen_by(row)` gives the columns of row 0 to 15.
+  template <class SeenBy>
+  ANYATTN_DEVICE Mask(int first_column, SeenBy seen_by) {
+    const auto bits_before = [&](int column) {
+      const int count = tile::elements_before(core::clamp(column - first_column, 0, kColumns));
+      return static_cast<Bits>((uint64_t{1} << count) - 1);
+    };
 #pragma unroll
-  for (int half = 0; half < tile::kHalves; ++half) {
-    const int row = min(tile::row_of(half), queries.end - 1 - queries.begin);
-    const core::Span keys = band.seen_by(queries.begin + row);
-    visible[half] = bits_before(keys.end) & ~bits_before(keys.begin);
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const core::Span seen = seen_by(tile::row_of(half));
+      visible_[half] = bits_before(seen.end) & ~bits_before(seen.begin);
+    }
   }
-  scores.transform(
-      [&](float x, int half, int n) { return visible[half] & Bits{1} << n ? x : -INFINITY; });
-}
+
+  ANYATTN_DEVICE void apply(tile::Accumulator<kColumns>& scores, float filler) const {
+    scores.transform(
+        [&](float x, int half, int n) { return visible_[half] & Bits{1} << n ? x : filler; });
+  }
+
+ private:
+  using Bits = std::conditional_t<(kColumns <= 128), uint32_t, uint64_t>;
+
+  Bits visible_[tile::kHalves];
+};
 
 }  // namespace anyattn::attention

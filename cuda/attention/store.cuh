@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
-#include "core/problem.h"
+#include "core/operand.h"
+#include "tile/mapped.h"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
@@ -11,15 +13,44 @@ namespace anyattn::attention {
 /// Up to 16 tokens of one head.
 struct Rows {
   const core::Operand& tensor;
-  core::Batch batch;
-  core::Span tokens;
-  int32_t head;
+  tile::Corner at;
 
-  /// Writes the first `columns` of each row. The tensor holds T or float.
+  /// Writes the first `columns` of each row. The tensor holds T.
   template <class T, int kColumns>
   ANYATTN_DEVICE void store(const tile::Accumulator<kColumns>& values, int columns) const {
-    if (tensor.dtype == core::DType::kFloat32) return store_as<float>(values, columns);
-    store_as<T>(values, columns);
+    using Pair = std::conditional_t<sizeof(T) == 2, uint32_t, float2>;
+    const core::Strides& s = tensor.strides;
+    const int64_t steps = s.batch.outer | s.batch.inner | s.token | s.head | columns;
+    if (s.column == 1 && steps % 2 == 0 &&
+        reinterpret_cast<uintptr_t>(tensor.data) % sizeof(Pair) == 0) {
+      for_each_pair<T>(values, columns, [](T* to, float first, float second) {
+        if constexpr (sizeof(T) == 2) {
+          *reinterpret_cast<Pair*>(to) = ptx::pack<T>(first, second);
+        } else {
+          *reinterpret_cast<Pair*>(to) = {first, second};
+        }
+      });
+      return;
+    }
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const int count = count_in(half, columns);
+      T* to = start<T>(half) + tile::column_of(0) * s.column;
+#pragma unroll
+      for (int n = 0; n < values.kPerRow; ++n) {
+        if (n < count) *to = static_cast<T>(values.at(half, n));
+        to += (n % 2 == 0 ? 1 : 7) * s.column;
+      }
+    }
+  }
+
+  /// Adds to float32 rows that are aligned and padded. Nothing else adds to them meanwhile; the
+  /// atomic only saves waiting for the old values.
+  template <int kColumns>
+  ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& values, int columns) const {
+    for_each_pair<float>(values, columns, [](float* to, float first, float second) {
+      atomicAdd(reinterpret_cast<float2*>(to), {first, second});
+    });
   }
 
   /// Writes one float a row.
@@ -29,23 +60,26 @@ struct Rows {
   }
 
  private:
-  ANYATTN_DEVICE bool has(int half) const { return tile::row_of(half) < tokens.end - tokens.begin; }
+  ANYATTN_DEVICE bool has(int half) const { return tile::row_of(half) < at.rows; }
+  ANYATTN_DEVICE int count_in(int half, int columns) const {
+    return has(half) ? tile::elements_before(columns) : 0;
+  }
 
   template <class Element>
   ANYATTN_DEVICE Element* start(int half) const {
-    return tensor.row_of<Element>(batch, int64_t{tokens.begin} + tile::row_of(half), head);
+    return tensor.row_of<Element>(at.batch, int64_t{at.token} + tile::row_of(half), at.head);
   }
 
-  template <class Element, int kColumns>
-  ANYATTN_DEVICE void store_as(const tile::Accumulator<kColumns>& values, int columns) const {
+  template <class Element, int kColumns, class Write>
+  ANYATTN_DEVICE void for_each_pair(const tile::Accumulator<kColumns>& values, int columns,
+                                    Write write) const {
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
-      const int count = has(half) ? tile::elements_before(columns) : 0;
-      Element* to = start<Element>(half) + tile::column_of(0) * tensor.strides.column;
+      const int count = count_in(half, columns);
+      Element* row = start<Element>(half) + tile::column_of(0);
 #pragma unroll
-      for (int n = 0; n < values.kPerRow; ++n) {
-        if (n < count) *to = static_cast<Element>(values.at(half, n));
-        to += (n % 2 == 0 ? 1 : 7) * tensor.strides.column;
+      for (int n = 0; n < values.kPerRow; n += 2) {
+        if (n < count) write(row + 4 * n, values.at(half, n), values.at(half, n + 1));
       }
     }
   }

@@ -1,30 +1,29 @@
-// Dealing a problem's tiles of queries out to the blocks of a persistent grid.
+// A block's piece of work: a tile of one side's rows, and the columns that stream past it.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
-#include "core/kernel.h"
+#include "core/problem.h"
 #include "ptx/warp.cuh"
+#include "tile/mapped.h"
 
 namespace anyattn::attention {
 
-ANYATTN_DEVICE core::Span uniform(core::Span span) {
+using core::Span;
+
+ANYATTN_DEVICE Span uniform(Span span) {
   return {ptx::uniform(span.begin), ptx::uniform(span.end)};
 }
 
 /// A span cut into blocks of `kSize` from its start. The arguments must lie within it.
 template <int kSize>
 struct Blocks {
-  core::Span whole;
+  Span whole;
 
   ANYATTN_DEVICE int count() const { return up_to(whole.end); }
-  ANYATTN_DEVICE core::Span touching(core::Span part) const {
-    return {before(part.begin), up_to(part.end)};
-  }
-  ANYATTN_DEVICE core::Span inside(core::Span part) const {
-    return {up_to(part.begin), before(part.end)};
-  }
+  ANYATTN_DEVICE int start_of(int block) const { return whole.begin + block * kSize; }
+  ANYATTN_DEVICE Span touching(Span part) const { return {before(part.begin), up_to(part.end)}; }
+  ANYATTN_DEVICE Span inside(Span part) const { return {up_to(part.begin), before(part.end)}; }
 
  private:
   ANYATTN_DEVICE int before(int i) const { return static_cast<uint32_t>(i - whole.begin) / kSize; }
@@ -33,72 +32,39 @@ struct Blocks {
   }
 };
 
-/// One tile of one head's queries.
+/// Rows and columns count from the start of their sequence.
 struct Work {
-  int32_t batch_outer, batch_inner, head;
-  core::Span queries;  ///< Empty at the end of the queue
-  core::Span keys;     ///< Those that any of the queries sees
+  Span rows;     ///< Padding included, since that has results too. Empty at the end of the queue.
+  Span columns;  ///< Those that any of the rows sees
   core::Band band;
+  int32_t batch_outer, batch_inner;
+  int32_t first_row, first_column;  ///< The sequence's, in the tensors
+  int32_t row_head, result_head;
+  Span column_heads;  ///< On the key side, the query heads whose gradients this sums
+  /// Otherwise the next work has the same rows in another sequence, and adds to the same result.
+  bool completes;
 
-  ANYATTN_DEVICE core::Batch batch() const { return {batch_outer, batch_inner}; }
-
-  /// The `index`-th run of `count` queries, as far as the tile goes.
-  ANYATTN_DEVICE core::Span share(int index, int count) const {
-    const int total = queries.end - queries.begin;
-    return {queries.begin + min(index * count, total),
-            queries.begin + min((index + 1) * count, total)};
-  }
-};
-
-/// Heads go in groups whose keys and values fit in L2. Within a group the longest tiles go first,
-/// so the grid ends on short ones. The planner keeps the number of tiles under 2^31.
-template <int kTileQueries>
-class WorkQueue {
- public:
-  /// `counter()`, unless it is null, must be zero when the grid starts.
-  explicit WorkQueue(const core::Launch& launch)
-      : counter_(launch.schedule.queued ? static_cast<uint32_t*>(launch.context.workspace)
-                                        : nullptr),
-        heads_(launch.problem.sequence_heads()),
-        tiles_per_head_(core::ceil_div(launch.problem.queries, kTileQueries)),
-        group_heads_(std::min<int64_t>(launch.schedule.heads_per_group, heads_)),
-        last_is_longest_(launch.problem.reach.right != core::Reach::kUnlimited) {}
-
-  uint32_t* counter() const { return counter_; }
-
-  ANYATTN_DEVICE uint32_t first() const { return blockIdx.x; }
-  ANYATTN_DEVICE bool has(uint32_t ticket) const { return ticket < heads_ * tiles_per_head_; }
-  ANYATTN_DEVICE uint32_t draw() const {
-    return counter_ != nullptr ? gridDim.x + atomicAdd(counter_, 1) : UINT32_MAX;
+  /// The `index`-th run of `count` rows, as far as the tile goes.
+  ANYATTN_DEVICE Span share(int index, int count) const {
+    return {rows.begin + min(index * count, rows.size()),
+            rows.begin + min((index + 1) * count, rows.size())};
   }
 
-  ANYATTN_DEVICE Work at(uint32_t ticket, const core::Problem& problem) const {
-    // Groups are counted from the end, so that a short one comes first and not last.
-    const uint32_t remaining = heads_ * tiles_per_head_ - 1 - ticket;
-    const uint32_t later_heads = remaining / (group_heads_ * tiles_per_head_) * group_heads_;
-    const uint32_t group = min(group_heads_, heads_ - later_heads);
-    const uint32_t within = remaining - later_heads * tiles_per_head_;
-    const uint32_t head = heads_ - 1 - later_heads - within % group;
-    const uint32_t tile = last_is_longest_ ? within / group : tiles_per_head_ - 1 - within / group;
-
-    const uint32_t heads = problem.heads, inner = problem.batch.inner;
-    Work work;
-    work.head = head % heads;
-    work.batch_inner = head / heads % inner;
-    work.batch_outer = head / heads / inner;
-    work.queries.begin = tile * kTileQueries;
-    work.queries.end = work.queries.begin + min(kTileQueries, problem.queries - work.queries.begin);
-    work.band = problem.band(work.batch());
-    work.keys = work.band.seen_by_any(work.queries);
-    return work;
+  /// For loading, so without the padding that follows them.
+  ANYATTN_DEVICE tile::Corner corner_of_rows(Span part) const {
+    return corner(first_row + part.begin, row_head, min(part.end, band.rows().end) - part.begin);
+  }
+  ANYATTN_DEVICE tile::Corner corner_of_columns(int column, int head) const {
+    return corner(first_column + column, head, columns.end - column);
+  }
+  ANYATTN_DEVICE tile::Corner corner_of_results(Span part) const {
+    return corner(first_row + part.begin, result_head, part.size());
   }
 
  private:
-  uint32_t* counter_;
-  uint32_t heads_;  // of all sequences
-  uint32_t tiles_per_head_;
-  uint32_t group_heads_;
-  bool last_is_longest_;
+  ANYATTN_DEVICE tile::Corner corner(int token, int head, int count) const {
+    return {{batch_outer, batch_inner}, token, head, count};
+  }
 };
 
 }  // namespace anyattn::attention

@@ -8,47 +8,41 @@
 #include <cstdint>
 
 #include "attention/mask.cuh"
-#include "attention/store.cuh"
 #include "hopper/forward_config.cuh"
 
 namespace anyattn::hopper {
 
-using attention::Work;
-using core::Span;
-
 /// The loader thread. Blocks go from last to first, which puts a causal tile's diagonal, and with
 /// it the largest scores of most models, in the block that sets the softmax's reference.
-template <class Config>
-ANYATTN_DEVICE void load_tiles(const ForwardParams<Config>& p, ForwardShared<Config>& shared) {
+template <class T, ForwardShape kShape>
+ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
   tile::Ring works(shared.work, shared.work_barriers);
   tile::Ring keys(shared.k, shared.k_barriers);
   tile::Ring values(shared.v, shared.v_barriers);
-  ptx::prefetch(p.q), ptx::prefetch(p.k), ptx::prefetch(p.v);
+  ptx::prefetch(p.q.map), ptx::prefetch(p.k.map), ptx::prefetch(p.v.map);
 
   uint32_t q_count = 0;
-  for (uint32_t ticket = p.queue.first(); p.queue.has(ticket);) {
-    const Work work = p.queue.at(ticket, p.problem);
-    works.push(work);
-    if (work.keys.empty()) {
+  for (uint32_t ticket = p.queue.first(); p.queue.has(ticket, p.problem);) {
+    const Work& work =
+        works.push(p.queue.work(p.queue.locate(ticket, p.problem), {0, 1}, p.problem));
+    if (work.columns.empty()) {
       ticket = p.queue.draw();
       continue;
     }
-    const int last_block = attention::Blocks<Config::kKeys>{work.keys}.count() - 1;
-    tile::Corner at{work.batch_outer, work.batch_inner,
-                    work.keys.begin + last_block * Config::kKeys,
-                    static_cast<int32_t>(work.head / p.group_size)};
+    const attention::Blocks<kColumns> blocks{work.columns};
+    tile::Corner at =
+        work.corner_of_columns(blocks.start_of(blocks.count() - 1), work.column_heads.begin);
     keys.push(p.k, at);  // before Q, whose buffers may still be in use
 #pragma unroll 1
-    for (int group = 0; group < Config::kGroups; ++group) {
-      const int first = work.share(group, tile::kGroupRows).begin;
+    for (int group = 0; group < kGroups; ++group) {
       tile::Ring(shared.q[group], shared.q_barriers[group], q_count)
-          .push(p.q, {work.batch_outer, work.batch_inner, first, work.head});
+          .push(p.q, work.corner_of_rows(work.share(group, tile::kGroupRows)));
     }
     ++q_count;
 #pragma unroll 1
-    for (int block = last_block; block > 0; --block) {
+    for (int block = blocks.count() - 1; block > 0; --block) {
       values.push(p.v, at);
-      at.token -= Config::kKeys;
+      at.token -= kColumns, at.rows = kColumns;
       keys.push(p.k, at);
     }
     ticket = p.queue.draw();  // late, for balance; its latency hides behind the wait for V
@@ -61,13 +55,13 @@ ANYATTN_DEVICE void load_tiles(const ForwardParams<Config>& p, ForwardShared<Con
 template <class Config>
 class ForwardWarp {
   using T = typename Config::T;
-  using Blocks = attention::Blocks<Config::kKeys>;
-  using Softmax = attention::OnlineSoftmax<T, Config::kKeys>;
+  using Blocks = attention::Blocks<Config::kColumns>;
+  using Softmax = attention::OnlineSoftmax<T, Config::kColumns>;
   using Scores = typename Softmax::Scores;
   using Output = tile::Accumulator<Config::kValueDim>;
 
  public:
-  ANYATTN_DEVICE ForwardWarp(const ForwardParams<Config>& p, ForwardShared<Config>& shared,
+  ANYATTN_DEVICE ForwardWarp(const typename Config::Params& p, typename Config::Shared& shared,
                              int warp)
       : p_(p),
         warp_(warp),
@@ -79,11 +73,11 @@ class ForwardWarp {
         turns_(group()) {}
 
   ANYATTN_DEVICE void run() {
-    while (!ptx::uniform(works_.wait().queries.empty())) {
+    while (!ptx::uniform(works_.wait().rows.empty())) {
       const Work& work = works_.front();
       Softmax softmax(p_.scale.log2);
       Output out{};
-      if (!ptx::uniform(work.keys.empty())) sweep(work, softmax, out);
+      if (!ptx::uniform(work.columns.empty())) sweep(work, softmax, out);
       store(work, softmax.finish(), out);
       __syncwarp();  // also keeps ptxas from taking this loop for divergent
       works_.release();
@@ -96,7 +90,7 @@ class ForwardWarp {
 
   /// Goes through the tile's blocks, and attends to those that this warpgroup sees.
   ANYATTN_DEVICE void sweep(const Work& work, Softmax& softmax, Output& out) {
-    const Blocks blocks{work.keys};
+    const Blocks blocks{work.columns};
     const Span seen = work.band.seen_by_any(work.share(group(), tile::kGroupRows));
     const int count = ptx::uniform(blocks.count());
     if (ptx::uniform(seen.empty())) {
@@ -168,37 +162,48 @@ class ForwardWarp {
     values_.release();
   }
 
+  /// This warp's queries that are not padding. Its other rows copy the last of them, so that they
+  /// neither need a mask of their own nor slow the softmax by seeing no key.
+  ANYATTN_DEVICE Span live_rows(const Work& work) const {
+    const Span live = work.share(warp_, tile::kWarpRows).within(work.band.rows());
+    const int last = min(work.rows.end, work.band.rows().end) - 1;
+    return {min(live.begin, last), live.end};
+  }
+
   /// The blocks whose scores this warp can exponentiate as they come.
   ANYATTN_DEVICE Span plain_blocks(const Work& work) const {
-    const Span keys = work.band.seen_by_all(work.share(warp_, tile::kWarpRows));
-    return attention::uniform(p_.scale.early == 1 ? Blocks{work.keys}.inside(keys) : Span{});
+    const Span keys = work.band.seen_by_all(live_rows(work));
+    return attention::uniform(p_.scale.early == 1 ? Blocks{work.columns}.inside(keys) : Span{});
   }
 
   ANYATTN_DEVICE void adjust(Scores& scores, const Work& work, int block) const {
     if (p_.scale.early != 1) scores.scale_rows({p_.scale.early, p_.scale.early});
-    attention::mask_band(scores, work.band, work.share(warp_, tile::kWarpRows),
-                         work.keys.begin + block * Config::kKeys);
+    const Span live = live_rows(work);
+    const auto seen_by = [&](int row) {
+      return work.band.seen_by(live.begin + min(row, live.size() - 1));
+    };
+    attention::Mask<Config::kColumns>(Blocks{work.columns}.start_of(block), seen_by)
+        .apply(scores, -INFINITY);
   }
 
-  ANYATTN_DEVICE void store(const Work& work, const attention::RowTotals& totals, Output& out) {
+  ANYATTN_DEVICE void store(const Work& work, attention::RowTotals totals, Output& out) {
     const core::Problem& problem = p_.problem;
     const Span mine = work.share(warp_, tile::kWarpRows);
     if (ptx::uniform(mine.empty())) return;
-    const auto rows = [&](const core::Operand& tensor) {
-      return attention::Rows{tensor, work.batch(), mine, work.head};
-    };
     out.scale_rows(totals.inverse);
-    if (p_.out_is_mapped) {
-      outbox_.send(out, p_.out, {work.batch_outer, work.batch_inner, mine.begin, work.head});
-    } else {
-      rows(problem.out).template store<T>(out, problem.value_dim);
+    if (const int live = work.band.rows().end - mine.begin; ptx::uniform(live < mine.size())) {
+      out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });
+      if (tile::row_of(0) >= live) totals.lse[0] = -INFINITY;
+      if (tile::row_of(1) >= live) totals.lse[1] = -INFINITY;
     }
-    if (problem.lse.present) rows(problem.lse).store(totals.lse);
+    const tile::Corner at = work.corner_of_results(mine);
+    p_.out.template store<core::Pass::kForward>(out, problem.out, problem.value_dim, at, outbox_);
+    if (problem.lse.present) attention::Rows{problem.lse, at}.store(totals.lse);
   }
 
-  const ForwardParams<Config>& p_;
+  const typename Config::Params& p_;
   const int warp_;
-  tile::Ring<Work, Config::kWorkStages> works_;
+  tile::Ring<Work, kWorkStages> works_;
   tile::Ring<typename Config::QTile, Config::kQStages> queries_;
   tile::Ring<typename Config::KTile, Config::kStages> keys_;
   tile::Ring<typename Config::VTile, Config::kStages> values_;
@@ -206,22 +211,9 @@ class ForwardWarp {
   tile::Turns<Config::kGroups> turns_;
 };
 
-template <class Config>
-__global__ void __launch_bounds__(Config::Registers::kThreads, 1)
-    forward(const __grid_constant__ ForwardParams<Config> p) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<ForwardShared<Config>*>(memory);
-  if (threadIdx.x == 0) shared.init();
-  __syncthreads();
-
-  const int warp = ptx::warp_index();
-  if (warp >= Config::kMathWarps) {
-    ptx::shrink_registers<Config::Registers::kLoader>();
-    if (warp == Config::kMathWarps && ptx::elect_one()) load_tiles(p, shared);
-  } else {
-    ptx::grow_registers<Config::Registers::kMath>();
-    ForwardWarp<Config>(p, shared, warp).run();
-  }
+template <class T, ForwardShape kShape>
+ANYATTN_DEVICE void Forward<T, kShape>::compute(const Params& p, Shared& shared, int warp) {
+  ForwardWarp<Forward>(p, shared, warp).run();
 }
 
 }  // namespace anyattn::hopper

@@ -1,16 +1,8 @@
 // How a forward kernel spends its registers and shared memory, and what it is launched with.
 #pragma once
 
-#include <cuda.h>
-
-#include <cstdint>
-
 #include "attention/softmax.cuh"
-#include "attention/work.cuh"
-#include "core/problem.h"
-#include "tile/outbox.cuh"
-#include "tile/ring.cuh"
-#include "tile/warpgroup.cuh"
+#include "hopper/sweep.cuh"
 
 namespace anyattn::hopper {
 
@@ -21,56 +13,57 @@ struct ForwardShape {
   int stages;          ///< Blocks of K, and of V, in shared memory
   int q_stages;
   int out_slots;
-  /// Frees Q's buffer early, and spares shared memory the reads.
-  bool q_in_registers;
+  bool q_in_registers;  ///< Frees Q's buffer early, and spares shared memory the reads
 };
 
 template <class Element, ForwardShape kShape>
-struct ForwardConfig {
+struct Forward {
   using T = Element;
+  static constexpr core::Side kSide = core::Side::kQueries;
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim;
-  static constexpr int kGroups = kShape.groups, kKeys = kShape.keys;
-  static constexpr int kStages = kShape.stages, kQStages = kShape.q_stages, kWorkStages = 4;
+  static constexpr int kGroups = kShape.groups, kMathWarps = kGroups * tile::kGroupWarps;
+  static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.keys;
+  static constexpr int kStages = kShape.stages, kQStages = kShape.q_stages;
   static constexpr bool kQInRegisters = kShape.q_in_registers;
 
-  static constexpr int kQueries = kGroups * tile::kGroupRows;
-  static constexpr int kMathWarps = kGroups * tile::kGroupWarps;
   using Registers = tile::RegisterSplit<kGroups>;
-
   using QTile = tile::SharedTile<T, tile::kGroupRows, kDim>;
-  using KTile = tile::SharedTile<T, kKeys, kDim>;
-  using VTile = tile::SharedTile<T, kKeys, kValueDim>;
-  using Outbox = tile::Outbox<T, kValueDim, kShape.out_slots>;
-};
+  using KTile = tile::SharedTile<T, kColumns, kDim>;
+  using VTile = tile::SharedTile<T, kColumns, kValueDim>;
+  using Outbox = tile::Outbox<T, VTile::kPanelColumns, kShape.out_slots>;
 
-template <class Config>
-struct ForwardShared {
-  typename Config::QTile q[Config::kGroups][Config::kQStages];
-  typename Config::KTile k[Config::kStages];
-  typename Config::VTile v[Config::kStages];
-  typename Config::Outbox out[Config::kMathWarps];
-  attention::Work work[Config::kWorkStages];
-  tile::RingBarriers<Config::kQStages> q_barriers[Config::kGroups];
-  tile::RingBarriers<Config::kStages> k_barriers, v_barriers;
-  tile::RingBarriers<Config::kWorkStages> work_barriers;
+  struct Shared {
+    QTile q[kGroups][kQStages];
+    KTile k[kStages];
+    VTile v[kStages];
+    Outbox out[kMathWarps];
+    Work work[kWorkStages];
+    tile::RingBarriers<kQStages> q_barriers[kGroups];
+    tile::RingBarriers<kStages> k_barriers, v_barriers;
+    tile::RingBarriers<kWorkStages> work_barriers;
 
-  ANYATTN_DEVICE void init() {
-    for (auto& barriers : q_barriers) barriers.init(tile::kGroupWarps);
-    k_barriers.init(Config::kMathWarps);
-    v_barriers.init(Config::kMathWarps);
-    work_barriers.init(Config::kMathWarps);
-    ptx::expose_to_async_units();
-  }
-};
+    ANYATTN_DEVICE void init() {
+      for (auto& barriers : q_barriers) barriers.init(tile::kGroupWarps);
+      k_barriers.init(kMathWarps);
+      v_barriers.init(kMathWarps);
+      work_barriers.init(kMathWarps);
+    }
+  };
 
-template <class Config>
-struct ForwardParams {
-  CUtensorMap q, k, v, out;
-  bool out_is_mapped;  ///< Otherwise it is float32 or oddly laid out, and written by element
-  core::Problem problem;
-  attention::WorkQueue<Config::kQueries> queue;
-  attention::Scale scale;
-  uint32_t group_size;
+  struct Params {
+    core::Problem problem;
+    attention::WorkQueue<kSide, kRows> queue;
+    attention::Scale scale = attention::Scale::of(problem.scale);
+    tile::MappedTensor q = runtime::tensor_map<QTile>(problem.q, problem.dim);
+    tile::MappedTensor k = runtime::tensor_map<KTile>(problem.k, problem.dim);
+    tile::MappedTensor v = runtime::tensor_map<VTile>(problem.v, problem.value_dim);
+    Destination<T, Outbox> out{problem.out, problem.value_dim};
+
+    explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}
+  };
+
+  ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
+  ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };
 
 }  // namespace anyattn::hopper

@@ -2,52 +2,21 @@
 #pragma once
 
 #include "hopper/forward.cuh"
-#include "portable/copy.h"
-#include "runtime/launch.cuh"
-#include "runtime/tensor_map.h"
 
 namespace anyattn::hopper {
 
 template <class Config>
 void launch_forward(const core::Launch& launch) {
-  const core::Problem& p = launch.problem;
   const runtime::OnDevice current(launch.device);
-  const bool out_is_mapped = p.out.dtype == p.q.dtype && p.out.fits_tensor_map(p.value_dim) &&
-                             p.value_dim % 8 == 0;  // TMA writes whole 16-byte chunks
-  const ForwardParams<Config> params{
-      .q = runtime::tensor_map<typename Config::QTile>(p.q, p.q_extents()),
-      .k = runtime::tensor_map<typename Config::KTile>(p.k, p.k_extents()),
-      .v = runtime::tensor_map<typename Config::VTile>(p.v, p.v_extents()),
-      .out = out_is_mapped
-                 ? runtime::tensor_map<typename Config::Outbox::Panel>(p.out, p.out_extents())
-                 : CUtensorMap{},
-      .out_is_mapped = out_is_mapped,
-      .problem = p,
-      .queue = attention::WorkQueue<Config::kQueries>(launch),
-      .scale = attention::Scale::of(p.scale),
-      .group_size = static_cast<uint32_t>(p.group_size())};
-  if (launch.schedule.queued)
-    runtime::zero(params.queue.counter(), sizeof(uint32_t), launch.context.stream);
-  runtime::launch<forward<Config>>({launch.device, launch.context.stream, launch.schedule.workers,
-                                    Config::Registers::kThreads, sizeof(ForwardShared<Config>)},
-                                   params);
+  launch_sweep<Config>(launch);
 }
 
 template <class T, ForwardShape kShape>
 constexpr core::Kernel forward_row(double speed = 1) {
-  using Config = ForwardConfig<T, kShape>;
-  static_assert(sizeof(ForwardShared<Config>) <= core::kHopperSharedBytes);
-  return {.family = "hopper_forward",
-          .target = core::kHopper,
-          .dtype = std::is_same_v<T, bf16> ? core::DType::kBFloat16 : core::DType::kFloat16,
-          .max_dim = kShape.dim,
-          .max_value_dim = kShape.value_dim,
-          .tile = {Config::kQueries, Config::kKeys},
-          .row_step = tile::kGroupRows,
-          .speed = speed,
-          .shared_bytes = sizeof(ForwardShared<Config>),
-          .launch = launch_forward<Config>,
-          .copy = portable::copy_rows};
+  using Config = Forward<T, kShape>;
+  core::Kernel row = table_row<Config>("hopper_forward", launch_forward<Config>);
+  row.speed = speed;
+  return row;
 }
 
 // A warp alone cannot keep the exponential unit busy, so small heads, where that unit is the

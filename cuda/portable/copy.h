@@ -1,11 +1,11 @@
-// Copying an input that a kernel cannot read where it lies.
+// Copies between the caller's tensors and the workspace.
 #pragma once
 
 #include "core/kernel.h"
 
 namespace anyattn::portable {
 
-/// Copies 16-bit elements with any strides into dense rows that are padded to 16 bytes.
+/// For a destination of 16-bit elements.
 void copy_rows(const core::Copy& copy, int device, const Context& context);
 
 }  // namespace anyattn::portable

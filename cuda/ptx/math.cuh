@@ -22,6 +22,12 @@ ANYATTN_DEVICE float exp2(float x) {
   return x;
 }
 
+/// Unlike fminf, this keeps a NaN.
+ANYATTN_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 /// Rounds two floats to T, into one register.
 template <class T>
 ANYATTN_DEVICE uint32_t pack(float low, float high) {

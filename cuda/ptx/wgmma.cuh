@@ -38,7 +38,8 @@ enum class RowPer { kOutputColumn = 0, kSummedIndex = 1 };
 #define D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
               "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define WGMMA_VALUES_32 D8(0), D8(8)
-#define WGMMA_VALUES_64 WGMMA_VALUES_32, D8(16), D8(24)
+#define WGMMA_VALUES_48 WGMMA_VALUES_32, D8(16)
+#define WGMMA_VALUES_64 WGMMA_VALUES_48, D8(24)
 #define WGMMA_VALUES_80 WGMMA_VALUES_64, D8(32)
 #define WGMMA_VALUES_96 WGMMA_VALUES_80, D8(40)
 #define WGMMA_VALUES_112 WGMMA_VALUES_96, D8(48)
@@ -47,7 +48,8 @@ enum class RowPer { kOutputColumn = 0, kSummedIndex = 1 };
 #define WGMMA_VALUES_192 WGMMA_VALUES_160, D8(80), D8(88)
 #define WGMMA_VALUES_256 WGMMA_VALUES_192, D8(96), D8(104), D8(112), D8(120)
 #define WGMMA_SLOTS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define WGMMA_SLOTS_64 WGMMA_SLOTS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define WGMMA_SLOTS_48 WGMMA_SLOTS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define WGMMA_SLOTS_64 WGMMA_SLOTS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define WGMMA_SLOTS_80 WGMMA_SLOTS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define WGMMA_SLOTS_96 WGMMA_SLOTS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define WGMMA_SLOTS_112 WGMMA_SLOTS_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
@@ -80,6 +82,7 @@ enum class RowPer { kOutputColumn = 0, kSummedIndex = 1 };
   }
 
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)

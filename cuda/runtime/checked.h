@@ -32,9 +32,4 @@ class OnDevice {
   int previous_ = 0;
 };
 
-inline void zero(void* memory, size_t bytes, void* stream) {
-  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream)),
-        "clearing the workspace");
-}
-
 }  // namespace anyattn::runtime

@@ -17,32 +17,42 @@ auto find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-std::array<cuuint64_t, 5> innermost_first(const core::Strides& axes, int64_t unit) {
-  const auto scaled = [unit](int64_t value) { return static_cast<cuuint64_t>(value * unit); };
-  return {scaled(axes.column), scaled(axes.head), scaled(axes.token), scaled(axes.batch.inner),
-          scaled(axes.batch.outer)};
+CUtensorMapSwizzle swizzle_for(int box_bytes) {
+  if (box_bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+  return box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE;
 }
 
 }  // namespace
 
-CUtensorMap tensor_map(const core::Operand& operand, const core::Extents& extents, int box_tokens,
-                       int box_columns) {
+tile::MappedTensor tensor_map(const core::Operand& operand, int64_t columns, int box_rows,
+                              int box_bytes) {
+  using Mapped = tile::MappedTensor;
   static const auto encode = find_encoder();
-  CUtensorMap map{};
-  if (extents.token == 0) return map;
-  const auto sizes = innermost_first(extents, 1);
-  const auto strides = innermost_first(operand.strides, size_of(operand.dtype));
-  const std::array<cuuint32_t, 5> box = {static_cast<cuuint32_t>(box_columns), 1,
-                                         static_cast<cuuint32_t>(box_tokens), 1, 1};
-  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), operand.data, sizes.data(),
-             &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box_columns == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const int64_t size = size_of(operand.dtype);
+  const core::Strides& s = operand.strides;
+  Mapped mapped{
+      .strides = {{s.batch.outer * size, s.batch.inner * size}, s.token * size, s.head * size}};
+  // One that does not fit has no rows that a kernel would load, or it would have been copied.
+  if (operand.data == nullptr || !operand.fits_tensor_map(columns)) return mapped;
+
+  constexpr cuuint64_t kOne = 1;
+  const std::array<cuuint64_t, 4> sizes = {
+      static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(box_rows),
+      kOne << (Mapped::kCoarseShift - Mapped::kFineShift), kOne << (64 - Mapped::kCoarseShift)};
+  const std::array<cuuint64_t, 3> strides = {static_cast<cuuint64_t>(mapped.strides.token),
+                                             kOne << Mapped::kFineShift,
+                                             kOne << Mapped::kCoarseShift};
+  const std::array<cuuint32_t, 4> box = {static_cast<cuuint32_t>(box_bytes / size),
+                                         static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
+  const CUresult status = encode(
+      &mapped.map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+      sizes.size(), operand.data, sizes.data(), strides.data(), box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   core::require<DeviceError>(status == CUDA_SUCCESS, "the driver refused a tensor map (error ",
                              status, ").");
-  return map;
+  return mapped;
 }
 
 }  // namespace anyattn::runtime

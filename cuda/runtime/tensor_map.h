@@ -1,22 +1,20 @@
 // Describing operands to TMA.
 #pragma once
 
-#include <cuda.h>
-
-#include "core/problem.h"
+#include "core/operand.h"
+#include "tile/mapped.h"
 
 namespace anyattn::runtime {
 
-/// Maps a 16-bit operand as [batch, batch, token, head, column], to be copied in swizzled boxes of
-/// `box_tokens` x `box_columns` (32 or 64). It must pass `fits_tensor_map`; a stride of 0
-/// broadcasts. An empty operand gives a map that must not be used.
-CUtensorMap tensor_map(const core::Operand& operand, const core::Extents& extents, int box_tokens,
-                       int box_columns);
+/// Maps an operand that passes `fits_tensor_map`, for boxes of `box_rows` rows of `box_bytes`: 64
+/// or 128, which are swizzled, or 16. One without memory gives a map that must not be used.
+tile::MappedTensor tensor_map(const core::Operand& operand, int64_t columns, int box_rows,
+                              int box_bytes);
 
-/// The same, in boxes that are one panel of a shared tile.
-template <class SharedTile>
-CUtensorMap tensor_map(const core::Operand& operand, const core::Extents& extents) {
-  return tensor_map(operand, extents, SharedTile::kRows, SharedTile::kPanelColumns);
+/// The same, for boxes that are one panel of a shared tile.
+template <class Tile>
+tile::MappedTensor tensor_map(const core::Operand& operand, int64_t columns) {
+  return tensor_map(operand, columns, Tile::kRows, Tile::kRowBytes);
 }
 
 }  // namespace anyattn::runtime

@@ -9,15 +9,18 @@ namespace anyattn::tile {
 
 /// Each warp has its own, so no barrier is needed. With two slots it fills one while the other
 /// goes.
-template <class T, int kColumns, int kSlots>
+template <class T, int kPanelColumns, int kSlots>
 struct Outbox {
-  using Panel = SharedTile<T, kWarpRows, SharedTile<T, kWarpRows, kColumns>::kPanelColumns>;
+  static constexpr bool kExists = true;
+  using Panel = SharedTile<T, kWarpRows, kPanelColumns>;
 
   Panel slots[kSlots];
 
-  /// `tensor`'s box must be one panel. What falls outside the tensor is dropped.
-  ANYATTN_DEVICE void send(const Accumulator<kColumns>& values, const CUtensorMap& tensor,
-                           Corner at) {
+  /// `tensor`'s box must be one panel.
+  template <int kColumns>
+  ANYATTN_DEVICE void send(const Accumulator<kColumns>& values, const MappedTensor& tensor,
+                           const Corner& at) {
+    const Box<kWarpRows> box(tensor, at);
 #pragma unroll
     for (int column = 0; column < kColumns; column += Panel::kColumns) {
       const int index = column / Panel::kColumns;
@@ -26,7 +29,7 @@ struct Outbox {
       slots[index % kSlots].write(0, values, column);
       ptx::expose_to_async_units();
       __syncwarp();
-      if (ptx::elect_one()) slots[index % kSlots].start_store(tensor, at, column);
+      if (ptx::elect_one()) slots[index % kSlots].start_store(tensor, box, column);
     }
   }
 
@@ -36,6 +39,15 @@ struct Outbox {
     ptx::wait_for_tma_stores<kPending>();
     __syncwarp();
   }
+};
+
+/// For a kernel that has no shared memory to spare.
+template <class T, int kPanelColumns>
+struct Outbox<T, kPanelColumns, 0> {
+  static constexpr bool kExists = false;
+  using Panel = SharedTile<T, kWarpRows, kPanelColumns>;
+
+  ANYATTN_DEVICE static void drain() {}
 };
 
 }  // namespace anyattn::tile

@@ -87,6 +87,12 @@ struct Fragment {
     values[n + half] = ptx::pack<T>(first, second);
   }
 
+  ANYATTN_DEVICE void set(const Accumulator<kColumns>& from) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i)
+      values[i] = ptx::pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+  }
+
   /// The four registers of columns 16 * step to 16 * step + 15.
   ANYATTN_DEVICE uint32_t* block(int step) { return &values[4 * step]; }
   ANYATTN_DEVICE const uint32_t* block(int step) const { return &values[4 * step]; }

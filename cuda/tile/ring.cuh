@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "ptx/mbarrier.cuh"
-#include "tile/shared.cuh"
+#include "tile/mapped.h"
 
 namespace anyattn::tile {
 
@@ -23,40 +23,55 @@ struct RingBarriers {
 /// One side's position in a ring. The loader pushes; each reader warp waits, then releases.
 template <class Item, int kDepth>
 class Ring {
-  static_assert((kDepth & (kDepth - 1)) == 0, "the count must be able to wrap");
-
  public:
   ANYATTN_DEVICE Ring(Item (&items)[kDepth], RingBarriers<kDepth>& barriers, uint32_t count = 0)
-      : items_(items), barriers_(barriers), count_(count) {}
+      : items_(items), barriers_(barriers), count_(count % (2 * kDepth)) {}
 
-  ANYATTN_DEVICE void push(const Item& item) {
-    wait_for_room();
-    items_[slot()] = item;
+  /// Returns the ring's copy, which lasts until the loader comes round again.
+  ANYATTN_DEVICE const Item& push(const Item& item) {
+    const Item& copy = wait_for_room() = item;
     barriers_.filled[slot()].arrive();
-    ++count_;
+    advance();
+    return copy;
   }
 
-  /// Pushes a tile that TMA will fill.
-  ANYATTN_DEVICE void push(const CUtensorMap& tensor, Corner at) {
-    wait_for_room();
-    barriers_.filled[slot()].arrive_expecting(sizeof(Item));
-    items_[slot()].start_load(tensor, at, barriers_.filled[slot()]);
-    ++count_;
+  /// Pushes an item that TMA will fill: start(item, slot, barrier) must start `bytes` of loads.
+  template <class Start>
+  ANYATTN_DEVICE void push_loads(uint32_t bytes, Start start) {
+    Item& item = wait_for_room();
+    barriers_.filled[slot()].arrive_expecting(bytes);
+    start(item, slot(), barriers_.filled[slot()]);
+    advance();
   }
 
-  ANYATTN_DEVICE const Item& wait() {
+  /// The same, for an item that is one tile.
+  ANYATTN_DEVICE void push(const MappedTensor& tensor, const Corner& at) {
+    push_loads(sizeof(Item), [&](Item& tile, uint32_t, ptx::Mbarrier& landed) {
+      tile.start_load(tensor, at, landed);
+    });
+  }
+
+  ANYATTN_DEVICE const Item& wait() const {
     barriers_.filled[slot()].wait(lap());
     return front();
   }
 
-  /// The item last waited for.
+  /// The item last waited for, and its index in any array that travels beside the ring's.
   ANYATTN_DEVICE const Item& front() const { return items_[slot()]; }
+  ANYATTN_DEVICE uint32_t slot() const { return count_ % kDepth; }
+
+  /// The position after this one, to wait for while the front is still held.
+  ANYATTN_DEVICE Ring next() const {
+    Ring ahead = *this;
+    ahead.advance();
+    return ahead;
+  }
 
   /// Call once all of the warp's reads of the item have ended: its wgmmas have been waited for, and
   /// what it loaded has been used. The arrival does not order a pending load before TMA's write.
   ANYATTN_DEVICE void release() {
     if (ptx::elect_one()) barriers_.drained[slot()].arrive();
-    ++count_;
+    advance();
   }
 
   /// The wait keeps a warp from releasing a slot twice in one lap.
@@ -66,9 +81,16 @@ class Ring {
   }
 
  private:
-  ANYATTN_DEVICE uint32_t slot() const { return count_ % kDepth; }
+  static constexpr bool kWrapsByItself = (kDepth & (kDepth - 1)) == 0;
+
   ANYATTN_DEVICE uint32_t lap() const { return count_ / kDepth % 2; }
-  ANYATTN_DEVICE void wait_for_room() { barriers_.drained[slot()].wait(lap() ^ 1); }
+  ANYATTN_DEVICE void advance() {
+    count_ = !kWrapsByItself && count_ == 2 * kDepth - 1 ? 0 : count_ + 1;
+  }
+  ANYATTN_DEVICE Item& wait_for_room() {
+    barriers_.drained[slot()].wait(lap() ^ 1);
+    return items_[slot()];
+  }
 
   Item (&items_)[kDepth];
   RingBarriers<kDepth>& barriers_;

@@ -5,13 +5,40 @@
 
 #include "ptx/matrix.cuh"
 #include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "tile/mapped.h"
 #include "tile/registers.cuh"
 
 namespace anyattn::tile {
 
-/// Where a tile starts in a tensor that is mapped as [batch, batch, token, head, column].
-struct Corner {
-  int32_t batch_outer, batch_inner, token, head;
+/// The coordinates of a box of `kRows` rows, but for its column. See MappedTensor.
+template <int kRows>
+struct Box {
+  int32_t row, fine, coarse;
+
+  ANYATTN_DEVICE Box(const MappedTensor& tensor, const Corner& at)
+      : row(kRows - core::clamp(at.rows, 0, kRows)) {
+    const core::Strides& s = tensor.strides;
+    const uint64_t offset = at.batch.outer * s.batch.outer + at.batch.inner * s.batch.inner +
+                            (at.token - row) * s.token + at.head * s.head;
+    coarse = offset >> MappedTensor::kCoarseShift;
+    fine = offset % (uint64_t{1} << MappedTensor::kCoarseShift) >> MappedTensor::kFineShift;
+  }
+};
+
+/// A 16-byte item for each row, as it lies.
+template <class Item, int kRowCount>
+struct alignas(128) SharedList {
+  static constexpr int kRows = kRowCount;
+  static constexpr uint32_t kRowBytes = sizeof(Item);
+
+  Item items[kRows];
+
+  ANYATTN_DEVICE void start_load(const MappedTensor& tensor, const Corner& at,
+                                 ptx::Mbarrier& landed) {
+    const Box<kRows> box(tensor, at);
+    ptx::tma_load(items, tensor.map, {0, box.row, box.fine, box.coarse}, landed);
+  }
 };
 
 /// A row of panels, each one swizzle span (64 or 128 bytes) wide. Within a panel, the index of a
@@ -29,18 +56,21 @@ struct alignas(1024) SharedTile {
   T panels[kPanels][kRows][kPanelColumns];
 
   /// One thread calls this. `tensor`'s box must be one panel; `landed` gets sizeof(*this) bytes.
-  ANYATTN_DEVICE void start_load(const CUtensorMap& tensor, Corner at, ptx::Mbarrier& landed) {
+  ANYATTN_DEVICE void start_load(const MappedTensor& tensor, const Corner& at,
+                                 ptx::Mbarrier& landed) {
+    const Box<kRows> box(tensor, at);
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      ptx::tma_load(panels[i], tensor,
-                    {i * kPanelColumns, at.head, at.token, at.batch_inner, at.batch_outer}, landed);
+      ptx::tma_load(panels[i], tensor.map, {i * kPanelColumns, box.row, box.fine, box.coarse},
+                    landed);
     }
   }
 
   /// Likewise, for a tile of one panel that goes to the tensor's columns from `column` on.
-  ANYATTN_DEVICE void start_store(const CUtensorMap& tensor, Corner at, int column) const {
+  ANYATTN_DEVICE void start_store(const MappedTensor& tensor, const Box<kRows>& box,
+                                  int column) const {
     static_assert(kPanels == 1);
-    ptx::tma_store(tensor, {column, at.head, at.token, at.batch_inner, at.batch_outer}, panels);
+    ptx::tma_store(tensor.map, {column, box.row, box.fine, box.coarse}, panels);
   }
 
   /// A warp reads the 16 rows from `row` on.
@@ -68,14 +98,25 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  /// wgmma's descriptor of the operand that starts at (row, column); row is a multiple of 8.
-  /// Its fields count 16 bytes: the start, the step to the next panel, the step to the next 8 rows.
-  ANYATTN_DEVICE uint64_t descriptor(int row, int column) const {
-    constexpr uint32_t kSwizzle = kRowBytes == 128 ? 1 : 2;
-    const uint32_t offset =
-        column / kPanelColumns * kPanelBytes + row * kRowBytes + column % kPanelColumns * sizeof(T);
-    const uint32_t start = ptx::shared_address(panels) / 16 + offset / 16;
-    return uint64_t{kSwizzle << 30 | 8 * kRowBytes / 16} << 32 | (start + (kPanelBytes / 16 << 16));
+  /// Makes wgmma's descriptors of a tile's parts. Their fields count 16 bytes: the start, the step
+  /// to the next panel, and the step to the next 8 rows.
+  struct Descriptors {
+    uint32_t low;
+
+    /// For the operand that starts at (row, column); row is a multiple of 8.
+    ANYATTN_DEVICE uint64_t at(int row, int column) const {
+      constexpr uint32_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+      const uint32_t offset = column / kPanelColumns * kPanelBytes + row * kRowBytes +
+                              column % kPanelColumns * sizeof(T);
+      return uint64_t{kSwizzle << 30 | 8 * kRowBytes / 16} << 32 | (low + offset / 16);
+    }
+  };
+
+  /// Pinned, or the compiler works out every part's descriptor before the loop, a register each.
+  ANYATTN_DEVICE Descriptors descriptors() const {
+    uint32_t low = ptx::shared_address(panels) / 16 + (kPanelBytes / 16 << 16);
+    ptx::pin(low);
+    return {low};
   }
 
  private:

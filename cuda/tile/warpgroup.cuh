@@ -30,25 +30,27 @@ ANYATTN_DEVICE void pin(Registers& tile) {
   for (auto& value : tile.values) ptx::pin(value);
 }
 
-/// Columns 16 * step onwards of a left operand, in the form that wgmma takes.
+/// Gives a function from `step` to columns 16 * step onwards, in the form that wgmma takes.
 template <class T, int kInner>
-ANYATTN_DEVICE const uint32_t* left_operand(const Fragment<T, kInner>& a, int step) {
-  return a.block(step);
+ANYATTN_DEVICE auto left_operand(const Fragment<T, kInner>& a) {
+  return [&a](int step) { return a.block(step); };
 }
 template <class T, int kInner>
-ANYATTN_DEVICE uint64_t left_operand(const SharedTile<T, kGroupRows, kInner>& a, int step) {
-  return a.descriptor(0, 16 * step);
+ANYATTN_DEVICE auto left_operand(const SharedTile<T, kGroupRows, kInner>& a) {
+  return [parts = a.descriptors()](int step) { return parts.at(0, 16 * step); };
 }
 
 /// Starts c = a b^T.
 template <class Left, class T, int kColumns, int kInner>
 ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left& a,
                                            const SharedTile<T, kColumns, kInner>& b) {
+  const auto left = left_operand(a);
+  const auto right = b.descriptors();
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
-    ptx::wgmma<T, ptx::RowPer::kOutputColumn>(c.values, left_operand(a, step),
-                                              b.descriptor(0, 16 * step), step > 0);
+    ptx::wgmma<T, ptx::RowPer::kOutputColumn>(c.values, left(step), right.at(0, 16 * step),
+                                              step > 0);
   }
   ptx::wgmma_commit();
 }
@@ -57,12 +59,12 @@ ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left&
 template <class T, int kColumns, int kInner>
 ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c, Fragment<T, kInner>& a,
                                     const SharedTile<T, kInner, kColumns>& b) {
+  const auto right = b.descriptors();
   pin(c), pin(a);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
-    ptx::wgmma<T, ptx::RowPer::kSummedIndex>(c.values, a.block(step), b.descriptor(16 * step, 0),
-                                             true);
+    ptx::wgmma<T, ptx::RowPer::kSummedIndex>(c.values, a.block(step), right.at(16 * step, 0), true);
   }
   ptx::wgmma_commit();
 }

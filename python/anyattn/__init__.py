@@ -1,9 +1,18 @@
 """Exact, memory-efficient attention for PyTorch, JAX, CuPy and NumPy."""
 
-from ._api import attention, explain
+from ._api import Gradients, attention, attention_backward, explain
 from ._core import Plan, UnsupportedError
 from ._info import BuildInfo, build_info
 
 __version__ = build_info().version
 
-__all__ = ["BuildInfo", "Plan", "UnsupportedError", "attention", "build_info", "explain"]
+__all__ = [
+    "BuildInfo",
+    "Gradients",
+    "Plan",
+    "UnsupportedError",
+    "attention",
+    "attention_backward",
+    "build_info",
+    "explain",
+]

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 from . import _frameworks, _options
 from ._core import Plan
-from ._frameworks.base import Call, Framework
+from ._frameworks.base import GRADIENTS, Call, Framework
 from ._options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Array = TypeVar("Array")
+
+
+class Gradients(NamedTuple):
+    """Each has its input's shape and type, or is None if the call has no such input."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any = None
+    sinks: Any = None
 
 
 @overload
@@ -45,7 +55,8 @@ def attention(
     """Compute softmax(scale * q k^T) v exactly, in memory linear in the tokens.
 
     The arrays come from one framework and lie on one device, with any strides. Query head h reads
-    key head h // (H / Hk). A query that sees no key gives out = 0 and lse = -inf.
+    key head h // (H / Hk). A query that sees no key gives out = 0 and lse = -inf. PyTorch
+    and JAX can differentiate both results.
 
     Args:
         q: `[*batch, Sq, H, D]`, of float16, bfloat16, float32 or float64.
@@ -53,7 +64,7 @@ def attention(
         v: `[*batch, Sk, Hk, Dv]`, likewise.
         return_lse: Also return each row's log-sum-exp, `[*batch, H, Sq]`, in float32 (float64 for
             float64 inputs).
-        out: An array to write the result into. Not for JAX.
+        out: An array to write the result into. Not for JAX, nor under autodiff.
         out_dtype: float32, to keep the result from being rounded to q's type.
         scale: Any finite number; `D ** -0.5` by default.
         causal: A query at position p sees the keys j <= p.
@@ -62,6 +73,13 @@ def attention(
             `is_causal`.
         window: `(left, right)`: a query sees the keys p - left <= j <= p + right. `None` on a side
             is no limit.
+        q_lengths, kv_lengths: Integers `[*batch]`: where each sequence's queries and keys end.
+            They replace Sq and Sk above. What lies past them has no effect, and may be NaN.
+        kv_starts: Integers `[*batch]`: the keys before it are padding.
+        cu_seqlens_q, cu_seqlens_k: n + 1 offsets: that side is packed, `[total, heads, dim]`.
+            `*batch` is then `[n]` elsewhere, and a packed q's lse is `[H, total]`.
+        max_seqlen_q, max_seqlen_k: Hints, which no kernel needs.
+        deterministic: Promises gradients that are bit-identical from run to run.
 
     Returns:
         out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or `(out, lse)`.
@@ -70,9 +88,34 @@ def attention(
         ValueError, TypeError: An argument is wrong. Nothing has been launched.
         UnsupportedError: The call is valid, but this build has no kernel for it.
     """
-    framework, call = _describe(q, k, v, return_lse, out, out_dtype, options)
-    result = framework.forward(call)
-    return result if call.return_lse else result[0]
+    framework, call = _describe_forward(q, k, v, return_lse, out, out_dtype, options)
+    results = framework.run(call)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+@_options.shows_options
+def attention_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    dlse: Any = None,
+    **options: Unpack[Options],
+) -> Gradients:
+    """Compute the gradients of `out, lse = attention(q, k, v, return_lse=True, **options)`.
+
+    `dout` and `dlse` are the gradients that arrive at out and lse. If out and lse cover more keys
+    than k, as when they were merged from shards, the result is k's part of the gradients.
+    """
+    arrays = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse}
+    if dlse is not None:
+        arrays["dlse"] = dlse
+    framework, settings = _describe(arrays, options)
+    results = framework.run(Call(arrays, settings, GRADIENTS))
+    return Gradients(results["dq"], results["dk"], results["dv"])
 
 
 @_options.shows_options
@@ -82,6 +125,7 @@ def explain(
     v: Any,
     *,
     target: str | None = None,
+    backward: bool = False,
     return_lse: bool = False,
     out: Any = None,
     out_dtype: Any = None,
@@ -91,25 +135,35 @@ def explain(
 
     The plan prints well, and has `kernel`, `target`, `tile`, `shared_bytes`, `workspace_bytes`,
     `launches` and `copies`, the inputs that would be copied first. `target`, such as "sm90" or
-    "avx2", plans for hardware that need not be present, from arrays on any device.
+    "avx2", plans for hardware that need not be present, from arrays on any device. `backward`
+    plans the call's backward pass instead.
     """
     if target is not None and not isinstance(target, str):
         raise TypeError(f'attention: target is {target!r}; it must be a name such as "sm90".')
-    framework, call = _describe(q, k, v, return_lse, out, out_dtype, options)
-    return framework.explain(call, target or "")
+    framework, call = _describe_forward(q, k, v, return_lse, out, out_dtype, options)
+    return framework.explain(call, target or "", _options.flag("backward", backward))
+
+
+def _describe_forward(
+    q: Any, k: Any, v: Any, return_lse: bool, out: Any, out_dtype: Any, options: Mapping[str, Any]
+) -> tuple[Framework, Call]:
+    arrays = {"q": q, "k": k, "v": v}
+    if out is not None:
+        arrays["out"] = out
+    framework, settings = _describe(arrays, options)
+    results = ("out", "lse") if _options.flag("return_lse", return_lse) else ("out",)
+    dtype = None if out_dtype is None else framework.dtype_name(out_dtype, q)
+    return framework, Call(arrays, settings, results, dtype)
 
 
 def _describe(
-    q: Any, k: Any, v: Any, return_lse: bool, out: Any, out_dtype: Any, options: Mapping[str, Any]
-) -> tuple[Framework, Call]:
+    arrays: dict[str, Any], options: Mapping[str, Any]
+) -> tuple[Framework, dict[str, Any]]:
+    """Add the options that are arrays to `arrays`, and return the others."""
+    q = arrays["q"]
     framework = _frameworks.of("q", q)
     settings, extra = _options.split(options)
-    arrays = {"q": q, "k": k, "v": v}
     for name, value in extra.items():
-        is_list = isinstance(value, (list, tuple))
-        arrays[name] = framework.integers(name, value, q) if is_list else value
-    if out is not None:
-        arrays["out"] = out
+        arrays[name] = value if _options.is_array(value) else framework.integers(name, value, q)
     _frameworks.require_same(framework, arrays)
-    dtype = None if out_dtype is None else framework.dtype_name(out_dtype, q)
-    return framework, Call(arrays, settings, _options.flag("return_lse", return_lse), dtype)
+    return framework, settings

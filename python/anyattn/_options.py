@@ -12,22 +12,41 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Integers = int | Sequence[Any] | Any  # the last is an array
 
 
 class Options(TypedDict, total=False):
     scale: float | None
     causal: bool
-    q_offset: int | Sequence[Any] | Any | None
+    q_offset: Integers | None
     window: tuple[int | None, int | None] | None
+    q_lengths: Integers | None
+    kv_lengths: Integers | None
+    kv_starts: Integers | None
+    cu_seqlens_q: Integers | None
+    cu_seqlens_k: Integers | None
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    deterministic: bool
 
 
-_DEFAULTS = dict.fromkeys(Options.__annotations__) | {"causal": False}
+PER_SEQUENCE = ("q_offset", "q_lengths", "kv_lengths", "kv_starts")  # broadcast to [*batch]
+OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
+_FLAGS = ("causal", "deterministic")
+_HINTS = ("max_seqlen_q", "max_seqlen_k")
+_DEFAULTS = dict.fromkeys(Options.__annotations__) | dict.fromkeys(_FLAGS, False)
 _FOREIGN_NAMES = {
     "is_causal": "causal=True, q_offset=0",
     "softmax_scale": "scale",
     "sm_scale": "scale",
     "window_size": "window",
     "local_window_size": "window",
+    "query_seq_lengths": "q_lengths",
+    "key_value_seq_lengths": "kv_lengths",
+    "seqused_q": "q_lengths",
+    "seqused_k": "kv_lengths",
+    "cache_seqlens": "kv_lengths",
+    "cache_leftpad": "kv_starts",
 }
 
 
@@ -42,7 +61,7 @@ def shows_options(function: Function) -> Function:
 
 
 def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the options that were set: those that are plain numbers, and the arrays or lists."""
+    """Return the options that were set: the plain numbers, and those that are to be arrays."""
     settings: dict[str, Any] = {}
     arrays: dict[str, Any] = {}
     for name, value in options.items():
@@ -50,16 +69,19 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             _refuse_name(name)
         if value is None:
             continue
-        if name == "causal":
+        if name in _FLAGS:
             settings[name] = flag(name, value)
         elif name == "scale":
             settings[name] = _number(name, value)
         elif name == "window":
             settings |= _window(value)
-        elif isinstance(value, (list, tuple)) or _is_array(value):
+        elif name in _HINTS:
+            if not is_array(value):  # reading one would wait for the device
+                settings[name] = _integer(name, value)
+        elif isinstance(value, (list, tuple)) or is_array(value):
             arrays[name] = value
         else:
-            settings[name] = _integer(name, value)
+            (settings if name == "q_offset" else arrays)[name] = _integer(name, value)
     return settings, arrays
 
 
@@ -79,9 +101,9 @@ def integer_list(name: str, values: Sequence[Any]) -> np.ndarray[Any, Any]:
     return array.astype(np.int64)
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     """Whether it has a shape. A NumPy scalar, or a NumPy array of no axes, is a number."""
-    if isinstance(value, (int, float, np.generic)):
+    if isinstance(value, (int, float, list, tuple, np.generic)):
         return False
     return hasattr(value, "shape") and not (isinstance(value, np.ndarray) and value.ndim == 0)
 

@@ -36,6 +36,24 @@ struct Options {
   /// broadcasts to [*batch]. The default, Sk - Sq, lines the last query up with the last key.
   std::variant<std::monostate, int64_t, const DLTensor*> q_offset{};
   Window window{};
+
+  // Variable lengths. Each is an int32 or int64 tensor on q's device.
+
+  /// [*batch]: where each sequence's queries, and its keys, end. They replace Sq and Sk above.
+  const DLTensor* q_lengths = nullptr;
+  const DLTensor* kv_lengths = nullptr;
+  /// [*batch]: the keys before it are padding.
+  const DLTensor* kv_starts = nullptr;
+  /// [n + 1] offsets: that side's sequences are packed along its token axis, and it has no batch
+  /// axis. `*batch` is then [n] everywhere else.
+  const DLTensor* cu_seqlens_q = nullptr;
+  const DLTensor* cu_seqlens_k = nullptr;
+  /// Hints, which no kernel needs.
+  std::optional<int64_t> max_seqlen_q{};
+  std::optional<int64_t> max_seqlen_k{};
+
+  /// Promises gradients that are bit-identical from run to run.
+  bool deterministic = false;
 };
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.
@@ -45,6 +63,23 @@ struct Forward {
   const DLTensor* v = nullptr;    ///< [*batch, Sk, Hk, Dv]; likewise
   const DLTensor* out = nullptr;  ///< [*batch, Sq, H, Dv], of q's type or float32
   const DLTensor* lse = nullptr;  ///< Optional. [*batch, H, Sq], float32 (float64 if q is)
+  Options options{};
+};
+
+/// The gradients of a `Forward` call with the same q, k, v and options. If out and lse cover more
+/// keys than k, these are k's part of them.
+struct Backward {
+  const DLTensor* dout = nullptr;  ///< Like out
+  const DLTensor* q = nullptr;
+  const DLTensor* k = nullptr;
+  const DLTensor* v = nullptr;
+  const DLTensor* out = nullptr;
+  const DLTensor* lse = nullptr;
+  const DLTensor* dlse = nullptr;  ///< Optional. Like lse
+  /// The results, each with its input's shape and type. One that is null is not computed.
+  const DLTensor* dq = nullptr;
+  const DLTensor* dk = nullptr;
+  const DLTensor* dv = nullptr;
   Options options{};
 };
 
@@ -73,6 +108,13 @@ struct OutputLayouts {
   Layout lse{};  ///< Row-major
 };
 
+/// Each is dense, with its axes in its input's order in memory.
+struct GradientLayouts {
+  Layout dq{};
+  Layout dk{};
+  Layout dv{};
+};
+
 /// The queries that one worker takes at a time, and the keys that it takes in one step.
 struct Tile {
   int queries = 0;
@@ -83,6 +125,7 @@ struct Tile {
 
 /// Checks a call's inputs and options, and says which outputs to allocate for it.
 ANYATTN_API OutputLayouts output_layouts(const Forward& call);
+ANYATTN_API GradientLayouts output_layouts(const Backward& call);
 
 class Plan;
 
@@ -90,10 +133,12 @@ class Plan;
 /// which counts as aligned. A `target` such as "sm90" plans for hardware that need not be present;
 /// such a plan can be inspected but not run.
 ANYATTN_API Plan plan(const Forward& call, std::string_view target = {});
+ANYATTN_API Plan plan(const Backward& call, std::string_view target = {});
 
 /// Runs a call that has the shapes, strides, types, options and device of the planned one. An
 /// input that the plan reads in place must be aligned as the kernel needs (16 bytes on a GPU).
 ANYATTN_API void run(const Plan& plan, const Forward& call, const Context& context = {});
+ANYATTN_API void run(const Plan& plan, const Backward& call, const Context& context = {});
 
 /// The decisions made for a call. Immutable, cheap to copy and safe to share between threads.
 class ANYATTN_API Plan {
@@ -104,7 +149,7 @@ class ANYATTN_API Plan {
   /// A GPU block's shared memory; 0 on the CPU.
   [[nodiscard]] size_t shared_bytes() const;
   [[nodiscard]] size_t workspace_bytes() const;
-  /// The inputs ("q", "k", "v") that the kernel cannot read in place and so go to the workspace.
+  /// The inputs, such as "q", that the kernel cannot read in place and so go to the workspace.
   [[nodiscard]] std::vector<std::string> copies() const;
   /// More than 1 when the batch axes' strides do not fold into two axes.
   [[nodiscard]] int64_t launches() const;
@@ -114,8 +159,10 @@ class ANYATTN_API Plan {
  private:
   struct State;
   explicit Plan(std::shared_ptr<const State> state);
-  friend Plan plan(const Forward&, std::string_view);
-  friend void run(const Plan&, const Forward&, const Context&);
+  friend Plan plan(const Forward& call, std::string_view target);
+  friend Plan plan(const Backward& call, std::string_view target);
+  friend void run(const Plan& plan, const Forward& call, const Context& context);
+  friend void run(const Plan& plan, const Backward& call, const Context& context);
 
   std::shared_ptr<const State> state_;
 };

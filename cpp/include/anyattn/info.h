@@ -22,7 +22,7 @@ struct BuildInfo {
 ANYATTN_API BuildInfo build_info();
 
 struct DeviceInfo {
-  DLDevice device{};
+  DLDevice device{kDLCPU, 0};
   std::string name{};
   std::string target{};    ///< Such as "avx512" or "sm90"
   int processors = 0;      ///< The CPU's threads, or a GPU's multiprocessors

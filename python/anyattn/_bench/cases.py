@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Literal
+
+Passes = Literal["forward", "backward", "both"]
+_FORWARD_PASSES_OF_WORK = {"forward": 1, "backward": 2.5, "both": 3.5}
 
 
 @dataclass(frozen=True)
@@ -16,28 +20,50 @@ class Case:
     kv_heads: int | None = None
     window: int | None = None  # the keys before its own that a query sees
     queries: int | None = None  # if not `length`
+    packed: tuple[int, ...] = ()  # the sequences into which a batch of one is cut
+    passes: Passes = "forward"
+    deterministic: bool = False
+    dtype: str | None = None  # if not the device's usual one
 
     def __str__(self) -> str:
         length = f"s{self.length}" if self.queries is None else f"q{self.queries} s{self.length}"
+        batch = f"packed{len(self.packed)}" if self.packed else f"b{self.batch}"
         mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
-        return (
-            f"b{self.batch} {length} h{self.heads}/{self.kv_heads or self.heads} d{self.dim} {mask}"
-        )
+        return f"{batch} {length} h{self.heads}/{self.kv_heads or self.heads} d{self.dim} {mask}"
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Those of q, k and v."""
+        """Those of q, k and v, and of dout if there is a backward pass."""
+        q = self.batch, self.queries or self.length, self.heads, self.dim
         kv = self.batch, self.length, self.kv_heads or self.heads, self.dim
-        return [(self.batch, self.queries or self.length, self.heads, self.dim), kv, kv]
+        return [q, kv, kv] if self.passes == "forward" else [q, kv, kv, q]
+
+    @property
+    def offsets(self) -> list[int]:
+        return list(accumulate(self.packed or [self.length], initial=0))
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"causal": self.causal, "window": (self.window, 0) if self.window else None}
+        window = (self.window, 0) if self.window else None
+        return {"causal": self.causal, "window": window, "deterministic": self.deterministic}
 
     @property
     def flops(self) -> float:
-        keys = self.window or (self.length / 2 if self.causal else self.length)
-        return 4 * self.batch * self.heads * (self.queries or self.length) * keys * self.dim
+        scores = sum(
+            (self.queries or length) * (self.window or (length / 2 if self.causal else length))
+            for length in self.packed or [self.length]
+        )
+        return (
+            4 * self.batch * self.heads * scores * self.dim * _FORWARD_PASSES_OF_WORK[self.passes]
+        )
+
+
+def _packed(lengths: list[int], heads: int, kv_heads: int) -> Case:
+    return Case(1, sum(lengths), heads, 128, True, kv_heads, packed=tuple(lengths))
+
+
+def _each(cases: list[Case], **changes: Any) -> list[Case]:
+    return [replace(case, **changes) for case in cases]
 
 
 _GPU_GRID = [
@@ -67,17 +93,40 @@ _CPU_GRID = [
     Case(4, 4096, 16, 128, queries=1),
 ]
 
+_ONE_KEY_HEAD = Case(2, 8192, 16, 128, causal=True, kv_heads=1)
+_GPU_BACKWARD = _each([*_GPU_GRID, _ONE_KEY_HEAD], passes="backward")
+_CPU_TRAINING = _each([case for case in _CPU_GRID if case.queries is None], passes="both")
+_LENGTHS = [8192, 4096, 3000, 2048, 1500, 1024, 1000, 700, *[512] * 8, *[200] * 16, *[61] * 32]
+
 # Each suite's cases on each device.
 SUITES: dict[str, dict[str, list[Case]]] = {
     "forward": {"cuda": _GPU_GRID, "cpu": _CPU_GRID},
+    "backward": {"cuda": _GPU_BACKWARD},
+    "deterministic": {
+        "cuda": _each([c for c in _GPU_BACKWARD if c.length in (4096, 8192)], deterministic=True)
+    },
+    "training": {"cpu": _CPU_TRAINING},
+    "training-bfloat16": {"cpu": _each(_CPU_TRAINING, dtype="bfloat16")},
+    "packed": {"cuda": [_packed(_LENGTHS, 32, 8)]},
     "window": {
         "cuda": [
             Case(1, 16384, 2048 // dim, dim, causal=True, window=1024) for dim in (64, 128, 256)
         ],
         "cpu": [Case(1, 16384, 2, 64, causal=True, window=1024)],
     },
+    "backward-memory": {
+        "cuda": [
+            Case(1, length, 16, 128, True, kv_heads, passes="backward")
+            for kv_heads in (16, 1)
+            for length in (1600, 16000, 160000)
+        ]
+    },
     "memory": {
         "cuda": [Case(1, 65536, 16, 128, causal=True)],
         "cpu": [Case(1, 65536, 1, 64, causal=True)],
     },
 }
+
+
+def measures_memory(suite: str) -> bool:
+    return suite.endswith("memory")

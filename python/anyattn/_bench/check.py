@@ -1,4 +1,4 @@
-"""Checking a result before it is timed."""
+"""Checking a result before it is timed, against the formula in float64."""
 
 from __future__ import annotations
 
@@ -11,22 +11,60 @@ from .machines import Machine
 
 _TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-4}  # of a row, relative, in the L2 norm
 _ROWS = 24
+Matrix = np.ndarray[Any, Any]
 
 
-def check(case: Case, machine: Machine, inputs: list[Any], out: Any) -> None:
-    """Compare rows from all along the first and the last head with the formula in float64."""
-    q, k, v = inputs
-    if tuple(out.shape) != tuple(q.shape):
-        raise ArithmeticError(f"wrong shape {tuple(out.shape)}")
-    rows = np.unique(np.linspace(0, q.shape[1] - 1, _ROWS).astype(int))
-    lag = (rows + case.length - q.shape[1])[:, None] - np.arange(case.length)
-    hidden = (lag < 0) & case.causal | (lag > (case.window or case.length))
+def check(case: Case, machine: Machine, inputs: list[Any], result: Any) -> None:
+    """Compare rows from all along the first and the last head. `result` is out, or (dq, dk, dv)."""
+    results = [result] if case.passes == "forward" else result
+    for got, like in zip(results, inputs, strict=False):
+        if tuple(got.shape) != tuple(like.shape):
+            raise ArithmeticError(f"wrong shape {tuple(got.shape)}")
+    tolerance = _TOLERANCE[case.dtype or machine.dtype]
+    first = 0 if case.passes == "forward" else 16  # with very few keys, dq is mostly rounding
+    rows = np.unique(np.linspace(first, inputs[0].shape[1] - 1, _ROWS).astype(int))
     for end in (0, -1):
-        queries, got = (machine.to_float64(x[end, rows.tolist(), end]) for x in (q, out))
-        keys, values = (machine.to_float64(x[end, :, end]) for x in (k, v))
-        scores = np.where(hidden, -np.inf, np.einsum("id,jd->ij", queries, keys) * case.dim**-0.5)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        want = np.einsum("ij,jd->id", weights, values) / weights.sum(-1, keepdims=True)
-        error = (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
-        if not error <= _TOLERANCE[machine.dtype]:
-            raise ArithmeticError(f"wrong result (relative error {error:.1e})")
+        q, k, v, *arriving = (machine.to_float64(x[end, :, end]) for x in inputs)
+        weights = _weights(case, q, k, rows)
+        want = np.einsum("ij,jd->id", weights, v)
+        if arriving:
+            dout = arriving[0][rows]
+            slopes = np.einsum("id,jd->ij", dout, v) - (dout * want).sum(-1, keepdims=True)
+            want = np.einsum("ij,jd->id", weights * slopes, k) * case.dim**-0.5
+        _compare(machine.to_float64(results[0][end, rows.tolist(), end]), want, tolerance)
+    if case.passes != "forward":
+        _check_key_side(machine, inputs, results, tolerance)
+
+
+def _weights(case: Case, q: Matrix, k: Matrix, rows: Matrix) -> Matrix:
+    keys = np.arange(case.length)
+    positions = (rows + case.length - len(q))[:, None]
+    lag, offsets = positions - keys, case.offsets
+    hidden = (lag < 0) & case.causal | (lag > (case.window or case.length))
+    hidden |= np.searchsorted(offsets, positions, "right") != np.searchsorted(
+        offsets, keys, "right"
+    )
+    scores = np.where(hidden, -np.inf, np.einsum("id,jd->ij", q[rows], k) * case.dim**-0.5)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _check_key_side(machine: Machine, inputs: list[Any], results: Any, tolerance: float) -> None:
+    """A row of dk or dv takes every score to compute, so two identities stand in for it.
+
+    Scaling a column of q or of k does the same to the scores, so sum(dq * q) = sum(dk * k). The
+    weights of a query sum to 1, so sum(dv) = sum(dout).
+    """
+    group = inputs[0].shape[2] // inputs[1].shape[2]
+    q, dout, dq = (
+        machine.to_float64(x[-1, :, -group:]) for x in (inputs[0], inputs[3], results[0])
+    )
+    k, dk, dv = (machine.to_float64(x[-1, :, -1]) for x in (inputs[1], *results[1:]))
+    _compare((dk * k).sum(0), (dq * q).sum((0, 1)), tolerance)
+    _compare(dv.sum(0), dout.sum((0, 1)), tolerance)
+
+
+def _compare(got: Matrix, want: Matrix, tolerance: float) -> None:
+    error = (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
+    if not error <= tolerance:
+        raise ArithmeticError(f"wrong result (relative error {error:.1e})")

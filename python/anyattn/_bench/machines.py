@@ -17,6 +17,28 @@ from .. import _info
 Thunk = Callable[[], Any]
 
 
+class OffStream:
+    """A call whose work goes on a stream of another framework's, so only the wall clock sees it."""
+
+    def __init__(self, start: Thunk, wait: Callable[[Any], Any]) -> None:
+        self._start, self._wait = start, wait
+
+    def __call__(self) -> Any:
+        import torch
+
+        return [torch.from_dlpack(x) for x in self._wait(self._start())]
+
+    def seconds(self, repeats: int) -> float:
+        """The clock starts when a first call ends, which hides the delay of starting and waiting."""
+        first, last = self._start(), self._start()
+        self._wait(first)
+        start = time.perf_counter()
+        for _ in range(repeats - 1):
+            last = self._start()
+        self._wait(last)
+        return (time.perf_counter() - start) / repeats
+
+
 class NumpyCpu:
     device = "cpu"
     dtype = "float32"
@@ -26,8 +48,10 @@ class NumpyCpu:
         self.facts = _info.devices()[0]
         self._random = np.random.default_rng(0)
 
-    def randn(self, shape: tuple[int, ...]) -> Any:
-        return self._random.standard_normal(shape, np.float32)
+    def randn(self, shape: tuple[int, ...], dtype: str) -> Any:
+        if dtype == "bfloat16":
+            importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+        return self._random.standard_normal(shape, np.float32).astype(dtype)
 
     def to_float64(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array, np.float64)
@@ -73,8 +97,10 @@ class TorchCpu(NumpyCpu):
         torch.manual_seed(0)
         torch.set_num_threads(self.facts.processors)
 
-    def randn(self, shape: tuple[int, ...]) -> Any:
-        return self.torch.randn(shape, device=self.device, dtype=getattr(self.torch, self.dtype))
+    def randn(self, shape: tuple[int, ...], dtype: str) -> Any:
+        values = self.torch.randn(shape, device=self.device, dtype=getattr(self.torch, dtype))
+        values.view(-1)[0].item()  # waits, since a peer may read them on another stream
+        return values
 
     def to_float64(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array.detach().cpu().double())
@@ -87,8 +113,12 @@ class TorchCuda(TorchCpu):
     def __init__(self) -> None:
         super().__init__()
         self.facts = _info.devices()[1 + self.torch.cuda.current_device()]
+        # Autograd returns to the forward pass's stream, and the default one cannot be captured.
+        self.torch.cuda.set_stream(self.torch.cuda.Stream())
 
     def seconds(self, call: Thunk, repeats: int) -> float:
+        if isinstance(call, OffStream):
+            return call.seconds(repeats)
         start, stop = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         for _ in range(repeats):
@@ -107,7 +137,7 @@ class TorchCuda(TorchCpu):
     def graphed(self, call: Thunk, repeats: int) -> Thunk:
         """Return a replay of `repeats` calls, which leaves out their time on the host."""
         graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph):
+        with self.torch.cuda.graph(graph, stream=self.torch.cuda.current_stream()):
             for _ in range(repeats):
                 call()
         return lambda: graph.replay()

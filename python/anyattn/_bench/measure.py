@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .cases import Case
+from .cases import Case, measures_memory
 from .check import check
 from .contenders import OURS, contenders
-from .machines import Machine, Thunk, TorchCuda
+from .machines import Machine, OffStream, Thunk, TorchCuda
 
 ROUNDS = 5
 REST_SECONDS = 0.03
 BURST_SECONDS = 0.015
 SUSTAINED_BURST_SECONDS = 1.0
 # A GPU call shorter than this would show a peer's Python and not its kernel.
-GRAPH_BELOW_SECONDS = 250e-6
+GRAPH_BELOW_SECONDS = 500e-6
 _CALLS_A_GRAPH = 10
 
 
@@ -53,15 +53,16 @@ def measure(suite: str, case: Case, machine: Machine, sustained: bool) -> Row:
     row = Row(suite, str(case), case.flops)
     calls: dict[str, Thunk] = {}
     with _recording_failure(row, OURS):
-        inputs = [machine.randn(shape) for shape in case.shapes]
+        inputs = [machine.randn(shape, case.dtype or machine.dtype) for shape in case.shapes]
         for name, (bind, computed) in contenders(case, machine).items():
             with _recording_failure(row, name):
                 call = bind(computed, *inputs)
                 check(computed, machine, inputs, call())
-                if suite != "memory":
+                if not measures_memory(suite):
                     calls[name] = call
                 elif (peak := machine.peak_bytes(call)) is not None:
-                    row.bytes_beyond_output[name] = max(0, peak - inputs[0].nbytes)
+                    results = inputs[: 1 if case.passes == "forward" else 3]
+                    row.bytes_beyond_output[name] = max(0, peak - sum(x.nbytes for x in results))
     _race(row, calls, machine, SUSTAINED_BURST_SECONDS if sustained else BURST_SECONDS)
     return row
 
@@ -74,12 +75,16 @@ def _race(row: Row, calls: dict[str, Thunk], machine: Machine, burst: float) -> 
     for name in running():
         with _recording_failure(row, name):
             estimates[name] = machine.seconds(calls[name], 2)
-    per_call = 1
-    if isinstance(machine, TorchCuda) and min(estimates.values(), default=1) < GRAPH_BELOW_SECONDS:
-        row.graphed, per_call = True, _CALLS_A_GRAPH
+    per_call = dict.fromkeys(calls, 1)
+    short = min(estimates.values(), default=1) < GRAPH_BELOW_SECONDS
+    if isinstance(machine, TorchCuda) and short:
+        row.graphed = True
         for name in running():
+            if isinstance(calls[name], OffStream):
+                continue
             with _recording_failure(row, name):
-                calls[name] = machine.graphed(calls[name], per_call)
+                per_call[name] = _CALLS_A_GRAPH
+                calls[name] = machine.graphed(calls[name], _CALLS_A_GRAPH)
                 estimates[name] = machine.seconds(calls[name], 2)
 
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -88,5 +93,5 @@ def _race(row: Row, calls: dict[str, Thunk], machine: Machine, burst: float) -> 
             time.sleep(REST_SECONDS)
             with _recording_failure(row, name):
                 repeats = max(1, round(burst / estimates[name]))
-                samples[name].append(machine.seconds(calls[name], repeats) / per_call)
+                samples[name].append(machine.seconds(calls[name], repeats) / per_call[name])
     row.seconds = {name: statistics.median(samples[name]) for name in running()}

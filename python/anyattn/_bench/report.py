@@ -5,12 +5,17 @@ from __future__ import annotations
 import statistics
 from pathlib import Path
 
+from .cases import measures_memory
 from .contenders import OURS
 from .measure import Row
 
 
 def rate_unit(device: str) -> tuple[str, float]:
     return ("TFLOP/s", 1e12) if device == "cuda" else ("GFLOP/s", 1e9)
+
+
+def _quantity(suite: str, device: str) -> str:
+    return "MB beyond the results" if measures_memory(suite) else rate_unit(device)[0]
 
 
 def _names(rows: list[Row]) -> list[str]:
@@ -42,7 +47,7 @@ def _markdown(lines: list[list[str]]) -> str:
 
 def table(suite: str, rows: list[Row], device: str) -> str:
     """Return one suite's rows as Markdown."""
-    unit_name, unit = rate_unit(device)
+    _, unit = rate_unit(device)
     names = _names(rows)
     ratios = {row.case: row.ratio for row in rows if row.ratio is not None}
     lines = [["case", *names, "ratio"]]
@@ -51,7 +56,7 @@ def table(suite: str, rows: list[Row], device: str) -> str:
         lines.append(
             [row.case + " (graph)" * row.graphed, *(_cell(row, n, unit) for n in names), ratio]
         )
-    title = "MB beyond the output" if suite == "memory" else unit_name
+    title = _quantity(suite, device)
     parts = [f"## {suite}, {title}", _markdown(lines if ratios else [line[:-1] for line in lines])]
     if len(ratios) > 1:
         mean = statistics.geometric_mean(ratios.values())
@@ -69,7 +74,7 @@ def plot(suites: dict[str, list[Row]], title: str, device: str, path: Path) -> N
     """Draw a bar for each contender and case. Raises ImportError without Matplotlib."""
     from matplotlib.figure import Figure
 
-    unit_name, unit = rate_unit(device)
+    _, unit = rate_unit(device)
     heights = [len(rows) * 0.34 + 0.9 for rows in suites.values()]
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     figure.suptitle(title)
@@ -90,6 +95,6 @@ def plot(suites: dict[str, list[Row]], title: str, device: str, path: Path) -> N
             axes.barh(places, sizes, 0.8 / len(names), label=name, color=colours[name])
         axes.set_yticks(range(len(rows)), [row.case for row in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)
-        axes.set_xlabel(f"{suite}, {'MB beyond the output' if suite == 'memory' else unit_name}")
+        axes.set_xlabel(f"{suite}, {_quantity(suite, device)}")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=110)

@@ -18,10 +18,12 @@ from .measure import Row, measure
 def bench(device: str | None, suites: list[str], only: str, sustained: bool, output: Path) -> int:
     """Return the exit status: 1 if anyattn itself failed a case."""
     machine = best_machine(device)
-    cases = [(s, c) for s in suites for c in SUITES[s][machine.device] if only in str(c)]
+    offered = [(s, case) for s in suites for case in SUITES[s].get(machine.device, [])]
+    if not offered:
+        raise ValueError(f"there are no cases for {machine.device} in {', '.join(suites)}.")
+    cases = [(suite, case) for suite, case in offered if only in str(case)]
     if not cases:
-        example = SUITES[suites[0]][machine.device][0]
-        raise ValueError(f'no case\'s name has "{only}"; they read like "{example}".')
+        raise ValueError(f'no case\'s name has "{only}"; they read like "{offered[0][1]}".')
     output.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, list[Row]] = {}

@@ -13,12 +13,25 @@ from .. import _core
 # A shape, its strides in elements, and a dtype's name.
 Layout = tuple[Sequence[int], Sequence[int], str]
 
+GRADIENTS = ("dq", "dk", "dv")
+
 
 class Call(NamedTuple):
-    arrays: dict[str, Any]  # q, k and v; out and the options that are arrays, if given
+    """Either pass. Arrays and options have the names that the C++ API gives them."""
+
+    arrays: dict[str, Any]  # the inputs, the options that are arrays, and any `out=`
     settings: dict[str, Any]  # the other options
-    return_lse: bool
-    out_dtype: str | None
+    results: tuple[str, ...]
+    out_dtype: str | None = None
+
+    @property
+    def is_backward(self) -> bool:
+        return "dout" in self.arrays
+
+    @property
+    def given_out(self) -> Any:
+        """The caller's array for the result, or None."""
+        return None if self.is_backward else self.arrays.get("out")
 
 
 class Framework(ABC):
@@ -45,12 +58,12 @@ class Framework(ABC):
         """Return `values` as an array on `like`'s device."""
 
     @abstractmethod
-    def forward(self, call: Call) -> tuple[Any, Any]:
-        """Return out, and lse or None."""
+    def run(self, call: Call) -> dict[str, Any]:
+        """Return the call's results, at least, by name."""
 
     @abstractmethod
-    def explain(self, call: Call, target: str) -> _core.Plan:
-        """Return the plan for `target`, or for the arrays' device if that is empty."""
+    def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
+        """Return a forward call's plan, or its backward pass's. See `plan_either`."""
 
 
 class EagerFramework(Framework):
@@ -81,17 +94,15 @@ class EagerFramework(Framework):
                 "must be an ordinary strided array of float16, bfloat16, float32 or float64."
             ) from None
 
-    def forward(self, call: Call) -> tuple[Any, Any]:
+    def run(self, call: Call) -> dict[str, Any]:
         arguments = call.settings | {name: self.tensor(name, x) for name, x in call.arrays.items()}
-        plan, layouts = plan_forward(arguments, call)
+        plan, layouts = plan_call(arguments, call)
         results = self.launch(plan, arguments, layouts, call.arrays["q"])
-        return results.get("out", call.arrays.get("out")), results.get("lse")
+        return results if call.given_out is None else results | {"out": call.given_out}
 
-    def explain(self, call: Call, target: str) -> _core.Plan:
-        arguments = call.settings | {
-            name: self.describe(name, x) for name, x in call.arrays.items()
-        }
-        return plan_forward(arguments, call, target)[0]
+    def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
+        described = {name: self.describe(name, x) for name, x in call.arrays.items()}
+        return plan_either(call.settings | described, call, target, backward)
 
     def launch(
         self, plan: _core.Plan, arguments: dict[str, Any], layouts: dict[str, Layout], like: Any
@@ -108,33 +119,48 @@ class EagerFramework(Framework):
 
 
 def output_layouts(arguments: dict[str, Any], call: Call) -> dict[str, Layout]:
-    """Check the inputs, and return the outputs that remain to be allocated."""
-    (shape, strides, dtype), lse = _core.output_layouts(arguments)
+    """Check the inputs, and return the results that remain to be allocated."""
+    natural = _core.output_layouts(arguments)
+    layouts: dict[str, Layout] = {name: natural[name] for name in call.results}
+    if call.is_backward:
+        return layouts
+    shape, strides, dtype = layouts["out"]
     if call.out_dtype not in (None, dtype, "float32"):
         raise TypeError(
             f"attention: out_dtype is {call.out_dtype}; it must be q's dtype, {dtype}, or float32."
         )
-    layouts: dict[str, Layout] = {}
     if (out := arguments.get("out")) is None:
-        layouts["out"] = shape, strides, call.out_dtype or dtype
-    elif call.out_dtype not in (None, writable("out", out).dtype):
+        return layouts | {"out": (shape, strides, call.out_dtype or dtype)}
+    if call.out_dtype not in (None, writable("out", out).dtype):
         raise TypeError(
             f"attention: out is {out.dtype} but out_dtype is {call.out_dtype}; they must agree. "
             "Leave out_dtype out."
         )
-    if call.return_lse:
-        layouts["lse"] = lse
+    del layouts["out"]
     return layouts
 
 
-def plan_forward(
+def plan_call(
     arguments: dict[str, Any], call: Call, target: str = ""
 ) -> tuple[_core.Plan, dict[str, Layout]]:
-    """Plan with stand-ins for the outputs, so that a refused call allocates nothing."""
+    """Plan with stand-ins for the results, so that a refused call allocates nothing."""
     layouts = output_layouts(arguments, call)
+    return _core.plan(_with_stand_ins(arguments, layouts), target), layouts
+
+
+def plan_either(arguments: dict[str, Any], call: Call, target: str, backward: bool) -> _core.Plan:
+    """Plan for `target`, or if that is empty for the arrays' device. dout is laid out like out."""
+    if backward:
+        layouts = output_layouts(arguments, call._replace(results=("out", "lse")))
+        arguments = _with_stand_ins(arguments, layouts)
+        arguments["dout"] = arguments["out"]
+        call = Call(arguments, {}, GRADIENTS)
+    return plan_call(arguments, call, target)[0]
+
+
+def _with_stand_ins(arguments: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, Any]:
     device = arguments["q"].device
-    stand_ins = {name: _core.Tensor(*layout, device) for name, layout in layouts.items()}
-    return _core.plan(arguments | stand_ins, target), layouts
+    return arguments | {name: _core.Tensor(*layout, device) for name, layout in layouts.items()}
 
 
 def writable(name: str, tensor: _core.Tensor) -> _core.Tensor:

@@ -1,111 +1,80 @@
-"""JAX, through an XLA custom call, eagerly and under its transformations."""
+"""JAX, eagerly and under its transformations."""
 
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jaxlib
-import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.custom_derivatives import SymbolicZero
 
 from .. import _core
-from .._info import CPU, CUDA
+from .._info import CPU
 from .._options import integer_list
-from .base import Call, Framework, output_layouts, plan_forward
+from . import jax_ffi, jax_sharding, mapping
+from .base import GRADIENTS, Call, Framework, plan_either
 
-Device = tuple[int, int]
+Arrays = dict[str, Any]
 
 
-def _register_handlers() -> None:
-    def version(text: str) -> list[int]:
-        return [int(part) for part in re.findall(r"\d+", text)[:3]]
+def _launch(call: Call) -> Arrays:
+    """Run either pass, with a rule for vmap and no derivative."""
+    outline = call._replace(arrays={})
 
-    # An older jaxlib would not refuse the handlers, but fail to start.
-    if version(jaxlib.__version__) < version(_core.OLDEST_JAXLIB):
+    @jax.custom_batching.custom_vmap
+    def mappable(arrays: Arrays) -> Arrays:
+        return jax_sharding.run(jax_ffi.checked(outline._replace(arrays=arrays)))
+
+    @mappable.def_vmap
+    def batched(size: int, is_mapped: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
+        mapped = {name: x for name, x in arrays.items() if is_mapped[0][name]}
+        if mapping.is_packed(outline._replace(arrays=arrays)):
+            results = jax.lax.map(lambda row: mappable(arrays | row), mapped)
+        else:
+            whole = outline._replace(arrays={name: x[None] for name, x in arrays.items()} | mapped)
+            results = _launch(mapping.batched(whole, size, jax.numpy.broadcast_to))
+        return results, dict.fromkeys(results, True)
+
+    def refuse(primals: Any, tangents: Any) -> NoReturn:
         raise _core.UnsupportedError(
-            f"attention: jaxlib is {jaxlib.__version__}, and this build needs "
-            f"{_core.OLDEST_JAXLIB} or later. Upgrade JAX."
+            "attention: there is no second derivative. Pass the first through "
+            "jax.lax.stop_gradient, or use the plain formula for this term."
         )
-    for name, platform, handler in _core.xla_handlers():
-        jax.ffi.register_ffi_target(name, handler, platform=platform)
+
+    final = jax.custom_jvp(mappable)
+    final.defjvp(refuse)
+    return dict(final(call.arrays))
 
 
-def _dlpack_device(platform: str, index: int = 0) -> Device:
-    if platform not in ("cpu", "cuda", "gpu"):
-        raise _core.UnsupportedError(
-            f"attention: JAX is running on {platform}, and this build has no kernel for that. Use "
-            "the CPU or a CUDA GPU."
-        )
-    return (CPU, 0) if platform == "cpu" else (CUDA, index)
+def _differentiable(call: Call) -> Arrays:
+    outline = call._replace(arrays={})
 
+    def forward(primals: Arrays) -> tuple[Arrays, tuple[Arrays, dict[str, None]]]:
+        arrays = {name: x.value for name, x in primals.items()}
+        results = _launch(outline._replace(arrays=arrays, results=("out", "lse")))
+        wanted = dict.fromkeys(name for name in GRADIENTS if primals[name[1:]].perturbed)
+        return {name: results[name] for name in outline.results}, (arrays | results, wanted)
 
-def _stand_ins(call: Call, device: Device) -> dict[str, Any]:
-    return call.settings | {
-        name: _core.Tensor(x.shape, (), x.dtype.name, device) for name, x in call.arrays.items()
-    }
+    def backward(saved: tuple[Arrays, dict[str, None]], arriving: Arrays) -> tuple[Arrays]:
+        arrays, wanted = saved
+        given = {f"d{n}": x for n, x in arriving.items() if not isinstance(x, SymbolicZero)}
+        arrays = {"dout": jax.numpy.zeros_like(arrays["out"])} | arrays | given
+        results = _launch(Call(arrays, outline.settings, tuple(wanted))) if wanted else {}
+        return ({name: results.get(f"d{name}") for name in names},)
 
-
-def _lower_check(context: Any, operand: Any, *, check: Callable[[Device], object]) -> list[Any]:
-    for platform in context.platforms or context.module_context.platforms:
-        check(_dlpack_device(platform))
-    return [operand]
-
-
-# The identity. A traced array has no device until it is lowered, so only then can a call that has
-# no kernel raise UnsupportedError rather than fail inside XLA.
-_checked = Primitive("anyattn_check")
-_checked.def_impl(lambda x, check: x)
-_checked.def_abstract_eval(lambda x, check: x)
-batching.defvectorized(_checked)
-mlir.register_lowering(_checked, _lower_check)
-
-
-def _custom_call(
-    target: str, operands: dict[str, Any], results: dict[str, Any], settings: dict[str, Any]
-) -> dict[str, Any]:
-    """Call a handler. It finds its buffers through the attributes that are made here."""
-    places = {f"{name}_operand": index for index, name in enumerate(operands)}
-    places |= {f"{name}_result": index for index, name in enumerate(results)}
-    wide = {bool: np.bool_, int: np.int64, float: np.float64}
-    attributes = {name: wide[type(value)](value) for name, value in (settings | places).items()}
-    call = jax.ffi.ffi_call(target, list(results.values()), vmap_method="expand_dims")
-    return dict(zip(results, call(*operands.values(), **attributes), strict=True))
+    names = tuple(call.arrays)
+    attend = jax.custom_vjp(lambda arrays: _launch(outline._replace(arrays=arrays)))
+    attend.defvjp(forward, backward, symbolic_zeros=True)
+    return dict(attend(call.arrays))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _forward(
-    arrays: dict[str, Any], settings: tuple[Any, ...], return_lse: bool, out_dtype: str | None
-) -> dict[str, Any]:
-    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-    call = Call(shapes, dict(settings), return_lse, out_dtype)
-    layouts = output_layouts(_stand_ins(call, (CPU, 0)), call)
-    results = {name: jax.ShapeDtypeStruct(tuple(x[0]), x[2]) for name, x in layouts.items()}
-
-    def check(device: Device) -> None:
-        plan_forward(_stand_ins(call, device), call)
-
-    @jax.custom_jvp
-    def launch(operands: dict[str, Any]) -> dict[str, Any]:
-        operands = operands | {"q": _checked.bind(operands["q"], check=check)}
-        if (offsets := operands.get("q_offset")) is not None:
-            # vmap adds its axis in front, so this must have all of the batch's axes.
-            missing = operands["q"].ndim - 3 - offsets.ndim
-            operands["q_offset"] = offsets.reshape((1,) * missing + offsets.shape)
-        return _custom_call("anyattn_forward", operands, results, call.settings)
-
-    @launch.defjvp
-    def refuse(primals: Any, tangents: Any) -> NoReturn:
-        raise _core.UnsupportedError(
-            "attention: q, k or v needs a gradient, and this version has no backward pass. Pass "
-            "them through jax.lax.stop_gradient."
-        )
-
-    return launch(arrays)
+def attention(
+    arrays: Arrays, settings: tuple[Any, ...], results: tuple[str, ...], out_dtype: str | None
+) -> Arrays:
+    call = Call(jax_sharding.varying_alike(arrays), dict(settings), results, out_dtype)
+    return _launch(call) if call.is_backward else _differentiable(call)
 
 
 class Jax(Framework):
@@ -121,19 +90,19 @@ class Jax(Framework):
             )
         return jax.numpy.asarray(narrowed)
 
-    def explain(self, call: Call, target: str) -> _core.Plan:
+    def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         _check_placement(call)
         q = call.arrays["q"]
         device = min(q.devices(), key=lambda d: d.id) if _is_concrete(q) else jax.local_devices()[0]
-        where = (CPU, 0) if target else _dlpack_device(device.platform, device.local_hardware_id)
-        return plan_forward(_stand_ins(call, where), call, target)[0]
-
-    def forward(self, call: Call) -> tuple[Any, Any]:
-        _check_placement(call)
-        results = _forward(
-            call.arrays, tuple(call.settings.items()), call.return_lse, call.out_dtype
+        where = (
+            (CPU, 0) if target else jax_ffi.dlpack_device(device.platform, device.local_hardware_id)
         )
-        return results["out"], results.get("lse")
+        return plan_either(jax_ffi.stand_ins(call, where), call, target, backward)
+
+    def run(self, call: Call) -> Arrays:
+        _check_placement(call)
+        settings = tuple(call.settings.items())
+        return dict(attention(call.arrays, settings, call.results, call.out_dtype))
 
 
 def _is_concrete(array: Any) -> bool:
@@ -141,7 +110,7 @@ def _is_concrete(array: Any) -> bool:
 
 
 def _check_placement(call: Call) -> None:
-    if "out" in call.arrays:
+    if call.given_out is not None:
         raise ValueError(
             "attention: out cannot be used with JAX, whose arrays are immutable. Use the result."
         )
@@ -154,5 +123,4 @@ def _check_placement(call: Call) -> None:
             )
 
 
-_register_handlers()
 FRAMEWORK = Jax()

@@ -1,4 +1,4 @@
-"""PyTorch: decides whether a call goes straight to the kernels, or into a traced graph."""
+"""PyTorch: autocast, `out=`, and the way to autograd."""
 
 from __future__ import annotations
 
@@ -8,50 +8,60 @@ import torch
 from torch.autograd import forward_ad
 
 from .. import _core
-from . import torch_ops
+from . import torch_autograd
 from .base import Call
 from .torch_tensors import Tensors
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _needs_gradient(tensor: torch.Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+def _autocast(call: Call) -> Call:
+    device = call.arrays["q"].device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return call
+    dtype = torch.get_autocast_dtype(device)
+    arrays = {
+        name: x.to(dtype) if name in ("q", "k", "v") and x.dtype in _AUTOCAST else x
+        for name, x in call.arrays.items()
+    }
+    return Call(arrays, call.settings, call.results, call.out_dtype)
 
 
-def _is_traced(q: torch.Tensor) -> bool:
-    """Whether anything is watching the operators, or q has no memory of its own."""
-    return (
-        torch.compiler.is_compiling()
-        or type(q) not in _PLAIN
-        or q.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+def _refuse_tangents(call: Call) -> None:
+    for name, tensor in call.arrays.items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise _core.UnsupportedError(
+                f"attention: {name} has a tangent, and there is no forward-mode derivative. Use "
+                "reverse mode."
+            )
 
 
 class PyTorch(Tensors):
-    def forward(self, call: Call) -> tuple[Any, Any]:
-        arrays = call.arrays
-        for name, tensor in arrays.items():
-            if _needs_gradient(tensor):
-                raise _core.UnsupportedError(
-                    f"attention: {name} needs a gradient, and this version has no backward pass. "
-                    f"Call it under torch.no_grad(), or pass {name}.detach()."
+    def run(self, call: Call) -> dict[str, Any]:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(call)
+        call = _autocast(call)
+        return torch_autograd.run(call) if call.given_out is None else self._run_into(call)
+
+    def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
+        return super().explain(_autocast(call), target, backward)
+
+    def _run_into(self, call: Call) -> dict[str, Any]:
+        for name, tensor in call.arrays.items():
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"attention: out cannot be used under autodiff, and {name} needs a gradient. "
+                    "Use the result, or call it under torch.no_grad()."
                 )
-        if not _is_traced(arrays["q"]):
-            return super().forward(call)
-        given = arrays.get("out")
-        dtype = call.out_dtype if given is None else self.dtype_name(given.dtype, given)
-        out, lse = torch_ops.forward(
-            arrays["q"], arrays["k"], arrays["v"], dtype, *torch_ops.flatten(call)
-        )
-        if given is not None and given.shape != out.shape:
-            raise ValueError(f"attention: out has shape {given.shape}; it must be {out.shape}.")
-        return out if given is None else given.copy_(out), lse
+        if not torch_autograd.is_traced(call):
+            return super().run(call)
+        arrays = dict(call.arrays)
+        given = arrays.pop("out")
+        dtype = self.dtype_name(given.dtype, given)
+        results = torch_autograd.run(Call(arrays, call.settings, call.results, dtype))
+        if given.shape != (shape := results["out"].shape):
+            raise ValueError(f"attention: out has shape {given.shape}; it must be {shape}.")
+        return results | {"out": given.copy_(results["out"])}
 
 
 FRAMEWORK = PyTorch()

@@ -1,19 +1,21 @@
-"""The operator that stands for a call in PyTorch's traced graphs.
+"""The operators that stand for the two passes in PyTorch's traced graphs and under `vmap`.
 
-Exported programs store its name and arguments, so a new argument goes last, with a default.
+Exported programs store their names and arguments, so a new argument goes last, with a default.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental import symbolic_shapes
 
+from . import mapping
 from .base import Call
 from .torch_tensors import TENSORS
 
-# Each option's type, under its name in a Call. One that may be an array has an "_array" twin.
+# Each option's type, under its name in a Call. An array's has the suffix "_array".
 _OPTIONS = {
     "scale": "float?",
     "causal": "bool?",
@@ -21,31 +23,68 @@ _OPTIONS = {
     "q_offset_array": "Tensor?",
     "window_left": "SymInt?",
     "window_right": "SymInt?",
+    "q_lengths_array": "Tensor?",
+    "kv_lengths_array": "Tensor?",
+    "kv_starts_array": "Tensor?",
+    "cu_seqlens_q_array": "Tensor?",
+    "cu_seqlens_k_array": "Tensor?",
+    "max_seqlen_q": "SymInt?",
+    "max_seqlen_k": "SymInt?",
+    "deterministic": "bool?",
 }
-_OPTION_NAMES = tuple(_OPTIONS)
+_OPTION_NAMES = tuple((name.removesuffix("_array"), name.endswith("_array")) for name in _OPTIONS)
 _OPTION_SCHEMA = ", ".join(f"{kind} {name}=None" for name, kind in _OPTIONS.items())
+_FORWARD_INPUTS = ("q", "k", "v")
+_BACKWARD_INPUTS = ("dout", "q", "k", "v", "out", "lse", "dlse")
 
 
 def flatten(call: Call) -> list[Any]:
-    """Return a call's options in the operator's order."""
-    return [
-        call.arrays.get(name[: -len("_array")])
-        if name.endswith("_array")
-        else call.settings.get(name)
-        for name in _OPTION_NAMES
-    ]
+    """Return a call as its operator's arguments."""
+    arrays, settings = call.arrays, call.settings
+    options = [(arrays if is_array else settings).get(name) for name, is_array in _OPTION_NAMES]
+    if call.is_backward:
+        return [*(arrays.get(name) for name in _BACKWARD_INPUTS), " ".join(call.results), *options]
+    return [arrays["q"], arrays["k"], arrays["v"], call.out_dtype, *options]
 
 
-def _unflatten(arrays: dict[str, Any], options: tuple[Any, ...], out_dtype: str | None) -> Call:
+def forward_call(*arguments: Any) -> Call:
+    arrays, out_dtype, settings = _unflatten(_FORWARD_INPUTS, arguments)
+    return Call(arrays, settings, ("out", "lse"), out_dtype)
+
+
+def backward_call(*arguments: Any) -> Call:
+    arrays, wanted, settings = _unflatten(_BACKWARD_INPUTS, arguments)
+    return Call(arrays, settings, tuple(wanted.split()))
+
+
+def _unflatten(
+    inputs: Sequence[str], arguments: Sequence[Any]
+) -> tuple[dict[str, Any], Any, dict[str, Any]]:
+    arrays = {name: x for name, x in zip(inputs, arguments, strict=False) if x is not None}
+    between, *options = arguments[len(inputs) :]
     settings: dict[str, Any] = {}
-    for name, value in zip(_OPTION_NAMES, options, strict=False):  # trailing defaults are left out
+    for (name, is_array), value in zip(_OPTION_NAMES, options, strict=False):  # may stop short
         if value is not None:
-            (arrays if name.endswith("_array") else settings)[name.removesuffix("_array")] = value
-    return Call(arrays, settings, True, out_dtype)
+            (arrays if is_array else settings)[name] = value
+    return arrays, between, settings
 
 
-def _empty_in_order(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """The core's rule for an output's strides, over symbolic sizes."""
+def dispatch(call: Call) -> dict[str, Any]:
+    """Run a call through its operator."""
+    if call.is_backward:
+        return dict(zip(call.results, backward(*flatten(call)), strict=True))
+    out, lse = forward(*flatten(call))
+    return {"out": out, "lse": lse}
+
+
+def _require_axes(q_axes: int, v_axes: int) -> None:
+    """The one check that cannot wait until the graph runs."""
+    if min(q_axes, v_axes) < 3:
+        raise ValueError(f"attention: q has {q_axes} axes and v {v_axes}; each needs at least 3.")
+
+
+def _empty_in_order(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The core's rule for a result's strides, over symbolic sizes."""
     holds = getattr(symbolic_shapes, "guard_or_false", bool)
     order = list(range(like.dim()))
     stepping = [a for a in order if not holds(like.size(a) == 1) and not holds(like.stride(a) == 0)]
@@ -56,24 +95,57 @@ def _empty_in_order(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dty
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
-def _forward(q: Any, k: Any, v: Any, out_dtype: str | None, *options: Any) -> tuple[Any, Any]:
-    return TENSORS.forward(_unflatten({"q": q, "k": k, "v": v}, options, out_dtype))
-
-
-def _fake_forward(q: Any, k: Any, v: Any, out_dtype: str | None, *options: Any) -> tuple[Any, Any]:
-    if min(q.dim(), v.dim()) < 3:  # the rest is checked when the graph runs
-        raise ValueError(f"attention: q has {q.dim()} axes and v {v.dim()}; each needs at least 3.")
+def _fake(call: Call) -> dict[str, Any]:
+    q, v = call.arrays["q"], call.arrays["v"]
+    _require_axes(q.dim(), v.dim())
+    if call.is_backward:
+        inputs = {name: call.arrays[name[1:]] for name in call.results}
+        return {name: _empty_in_order(x, x.shape, x.dtype) for name, x in inputs.items()}
     *batch, queries, heads, _ = q.shape
-    dtype = torch.float32 if out_dtype == "float32" else q.dtype
+    dtype = torch.float32 if call.out_dtype == "float32" else q.dtype
     lse = q.new_empty((*batch, heads, queries), dtype=torch.promote_types(q.dtype, torch.float32))
-    return _empty_in_order(q, (*q.shape[:-1], v.shape[-1]), dtype), lse
+    return {"out": _empty_in_order(q, (*q.shape[:-1], v.shape[-1]), dtype), "lse": lse}
 
 
-torch.library.define(
-    "anyattn::forward",
+def _mapped(call: Call, axes: dict[str, int], size: int) -> dict[str, Any]:
+    """Run `size` calls at once. `axes` has the arrays that differ between them."""
+    arrays = {n: x.movedim(axes[n], 0) if n in axes else x[None] for n, x in call.arrays.items()}
+    _require_axes(arrays["q"].dim() - 1, arrays["v"].dim() - 1)
+    if mapping.is_packed(call):
+        rows = [{n: x[i if n in axes else 0] for n, x in arrays.items()} for i in range(size)]
+        parts = [dispatch(call._replace(arrays=row)) for row in rows]
+        return {name: torch.stack([part[name] for part in parts]) for name in call.results}
+    return dispatch(mapping.batched(call._replace(arrays=arrays), size, torch.broadcast_to))
+
+
+def _define(name: str, schema: str, describe: Callable[..., Call], pack: type) -> Any:
+    def packed(run: Callable[[Call], dict[str, Any]]) -> Callable[..., Any]:
+        return lambda *arguments: pack(run(describe(*arguments)).values())
+
+    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+        is_tensor = [isinstance(x, torch.Tensor) for x in arguments]
+        axes = [d if t else x for d, t, x in zip(in_dims, is_tensor, arguments, strict=True)]
+        results = _mapped(describe(*arguments), describe(*axes).arrays, info.batch_size)
+        return pack(results.values()), pack(0 for _ in results)
+
+    tag = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+    torch.library.define(f"anyattn::{name}", schema, tags=(tag, torch.Tag.pt2_compliant_tag))
+    torch.library.impl(f"anyattn::{name}", "default", packed(TENSORS.run))
+    torch.library.register_fake(f"anyattn::{name}", packed(_fake))
+    torch.library.register_vmap(f"anyattn::{name}", vmap)
+    return getattr(torch.ops.anyattn, name).default
+
+
+forward = _define(
+    "forward",
     f"(Tensor q, Tensor k, Tensor v, str? out_dtype, {_OPTION_SCHEMA}) -> (Tensor, Tensor)",
-    tags=getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order),
+    forward_call,
+    tuple,
 )
-torch.library.impl("anyattn::forward", "default", _forward)
-torch.library.register_fake("anyattn::forward", _fake_forward)
-forward = torch.ops.anyattn.forward.default
+backward = _define(
+    "backward",
+    "(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, str wanted, "
+    f"{_OPTION_SCHEMA}) -> Tensor[]",
+    backward_call,
+    list,
+)

@@ -53,11 +53,13 @@ class Tensors(EagerFramework):
     def stream(self, like: Any) -> int:
         return torch._C._cuda_getCurrentRawStream(like.get_device()) if like.is_cuda else 0
 
-    def forward(self, call: Call) -> tuple[Any, Any]:
-        result = super().forward(call)
-        if "out" in call.arrays:
-            torch.autograd.graph.increment_version(call.arrays["out"])
-        return result
+    def run(self, call: Call) -> dict[str, Any]:
+        if call.is_backward and torch.are_deterministic_algorithms_enabled():
+            call = call._replace(settings=call.settings | {"deterministic": True})
+        results = super().run(call)
+        if call.given_out is not None:
+            torch.autograd.graph.increment_version(call.given_out)
+        return results
 
 
 TENSORS = Tensors()

@@ -1,0 +1,92 @@
+#include "core/execute.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/backends.h"
+#include "core/indices.h"
+#include "core/require.h"
+
+namespace anyattn::core {
+namespace {
+
+using Role = Staging::Role;
+
+void check_addresses(const Workload& workload, const Decision& decision, const Context& context) {
+  const Workspace& workspace = decision.workspace;
+  const auto address = reinterpret_cast<uintptr_t>(context.workspace);
+  require(workspace.bytes == 0 || (address != 0 && address % kRowAlignment == 0),
+          "the workspace is ", context.workspace, "; this plan needs ", workspace.bytes,
+          " bytes, aligned to ", kRowAlignment, ".");
+  for (const Staging& needed : copies_needed(workload, *decision.kernel)) {
+    require(std::ranges::count(workspace.stagings, needed.operand, &Staging::operand) > 0,
+            needed.name, " is not aligned to ", kRowAlignment,
+            " bytes, as it was when planned. Plan again with this address.");
+  }
+}
+
+/// The workload as the kernel sees it.
+Workload staged(Workload workload, const Workspace& workspace, void* memory) {
+  for (const Staging& staging : workspace.stagings) {
+    workload.problem.*staging.operand = {.data = static_cast<std::byte*>(memory) + staging.offset,
+                                         .strides = staging.strides,
+                                         .dtype = staging.dtype,
+                                         .present = true,
+                                         .accumulates = staging.role == Role::kSum};
+    for (size_t i = 0; i < workload.loops.size(); ++i) {
+      workload.loops[i].strides[index_of(staging.operand)] = staging.loop_strides[i];
+    }
+  }
+  return workload;
+}
+
+/// A kernel sums dk and dv over the same sequences, so if k and v broadcast differently it runs
+/// once for each.
+void launch(Problem problem, const Decision& decision, int device, const Context& context) {
+  const Launch each{problem, decision.queries, decision.keys, device, context};
+  if (problem.dk.present && problem.dv.present &&
+      problem.sharers(problem.dk) != problem.sharers(problem.dv)) {
+    const Operand dv = std::exchange(problem.dv, {});
+    decision.kernel->launch(each);
+    problem.dq = problem.dk = {};
+    problem.dv = dv;
+  }
+  decision.kernel->launch(each);
+}
+
+}  // namespace
+
+void execute(const Workload& workload, const Decision& decision, const Device& device,
+             const Context& context) {
+  const int64_t launches = workload.launches();
+  if (launches == 0) return;
+  const Memory& memory = memory_of(device.target.platform);
+  const std::vector<Staging>& stagings = decision.workspace.stagings;
+  check_addresses(workload, decision, context);
+  for (int64_t i = 0; device.checks_indices && workload.problem.ragged() && i < launches; ++i) {
+    check_indices(workload.problem_of(i), memory, device.index, context);
+  }
+
+  const Workload inner = staged(workload, decision.workspace, context.workspace);
+  for (const Staging& staging : stagings) {
+    if (staging.role != Role::kSum) continue;
+    memory.zero((inner.problem.*staging.operand).data, staging.bytes, device.index, context);
+  }
+  for (int64_t i = 0; i < launches; ++i) {
+    const Problem callers = workload.problem_of(i), kernels = inner.problem_of(i);
+    for (const Staging& staging : stagings) {
+      if (staging.role != Role::kCopy) continue;
+      memory.copy({callers.*staging.operand, kernels.*staging.operand, staging.extents},
+                  device.index, context);
+    }
+    launch(kernels, decision, device.index, context);
+    for (const Staging& staging : stagings) {  // a later launch's sum replaces this one
+      if (staging.role != Role::kSum) continue;
+      memory.copy({kernels.*staging.operand, callers.*staging.operand, staging.extents,
+                   decision.keys.splits},
+                  device.index, context);
+    }
+  }
+}
+
+}  // namespace anyattn::core

@@ -1,0 +1,222 @@
+#include "core/inputs.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/require.h"
+
+namespace anyattn::core {
+namespace {
+
+constexpr int64_t kLongestAxis = std::numeric_limits<int32_t>::max();
+
+DType checked_dtype(const Tensor& q, const Tensor& k, const Tensor& v) {
+  const std::optional<DType> dtype = q.dtype();
+  if (!dtype || dtype == DType::kInt32 || dtype == DType::kInt64) {
+    fail<TypeError>("q is ", q.type_name(),
+                    "; it must be float16, bfloat16, float32 or float64. Cast q, k and v.");
+  }
+  for (const Tensor& other : {k, v}) {
+    require<TypeError>(other.dtype() == dtype, other.name(), " is ", other.type_name(),
+                       " but q is ", q.type_name(),
+                       "; q, k and v must have the same dtype. Cast them to one.");
+  }
+  return *dtype;
+}
+
+void check_device(const Tensor& tensor, const Tensor& q) {
+  const DLDevice device = tensor.device(), expected = q.device();
+  require(device.device_type == expected.device_type && device.device_id == expected.device_id,
+          tensor.name(), " is on ", DeviceName{device}, " but q is on ", DeviceName{expected},
+          "; all arrays must be on one device. Move ", tensor.name(), " there.");
+}
+
+void check_aligned(const Tensor& tensor) {
+  require(reinterpret_cast<uintptr_t>(tensor.data()) % tensor.element_bytes() == 0, tensor.name(),
+          "'s address is not a multiple of its element size, ", tensor.element_bytes(),
+          " bytes. Use a fresh array.");
+}
+
+std::vector<IndexOption> index_options(const Options& options) {
+  std::vector<IndexOption> found;
+  const auto add = [&](const char* name, const DLTensor* tensor, Member operand) {
+    if (tensor != nullptr) found.push_back({{name, tensor}, operand});
+  };
+  if (const auto* offsets = std::get_if<const DLTensor*>(&options.q_offset)) {
+    add("q_offset", *offsets, &Problem::q_offsets);
+  }
+  add("q_lengths", options.q_lengths, &Problem::q_lengths);
+  add("kv_lengths", options.kv_lengths, &Problem::kv_lengths);
+  add("kv_starts", options.kv_starts, &Problem::kv_starts);
+  add("cu_seqlens_q", options.cu_seqlens_q, &Problem::cu_seqlens_q);
+  add("cu_seqlens_k", options.cu_seqlens_k, &Problem::cu_seqlens_k);
+  return found;
+}
+
+std::vector<int64_t> padded_batch(const Inputs& in) {
+  const int rank = in.q.rank();
+  require(rank >= 3, "q has ", rank, " axes; it needs at least 3. ", in,
+          " For one head, add an axis of size 1 before the last.");
+  for (const Tensor& other : {in.k, in.v}) {
+    require(other.rank() == rank, other.name(), " has ", other.rank(), " axes but q has ", rank,
+            "; they must have the same rank. ", in,
+            " To share it across a batch axis, give it that axis with size 1.");
+    for (int axis = 0; axis < rank - 3; ++axis) {
+      require(other.size(axis) == in.q.size(axis) || other.size(axis) == 1, other.name(),
+              "'s batch axis ", axis, " has size ", other.size(axis), "; it must be q's, ",
+              in.q.size(axis), ", or 1. ", in);
+    }
+  }
+  return {in.q.shape().sizes.begin(), in.q.shape().sizes.end() - 3};
+}
+
+std::vector<int64_t> packed_batch(const Inputs& in) {
+  int64_t count = -1;
+  for (const IndexOption& option : in.indices) {
+    if (!option.is_offsets()) continue;
+    const Tensor& offsets = option.tensor;
+    require(offsets.rank() == 1 && offsets.size(0) >= 1 && offsets.size(0) < kLongestAxis,
+            offsets.name(), " has shape ", offsets.shape(),
+            "; it must be (n + 1,) for n sequences, as in [0, 3, 8].");
+    require(count < 0 || offsets.size(0) == count + 1, "cu_seqlens_k has ", offsets.size(0),
+            " offsets but cu_seqlens_q has ", count + 1, "; they must have as many.");
+    count = offsets.size(0) - 1;
+  }
+  const auto check_side = [&](const Tensor& tensor, const char* option, bool packed,
+                              bool broadcasts) {
+    if (packed) {
+      require(tensor.rank() == 3, tensor.name(), " has shape ", tensor.shape(), "; with ", option,
+              " it must be (total tokens, heads, dim), with no batch axis.");
+    } else {
+      require(
+          tensor.rank() == 4 && (tensor.size(0) == count || (broadcasts && tensor.size(0) == 1)),
+          tensor.name(), " has shape ", tensor.shape(), "; it must be (", count,
+          ", seq, heads, dim), a row for each packed sequence. If it is packed too, pass ", option,
+          ".");
+    }
+  };
+  check_side(in.q, "cu_seqlens_q", in.options.cu_seqlens_q != nullptr, false);
+  check_side(in.k, "cu_seqlens_k", in.options.cu_seqlens_k != nullptr, true);
+  check_side(in.v, "cu_seqlens_k", in.options.cu_seqlens_k != nullptr, true);
+  return {count};
+}
+
+void check_sizes(const Inputs& in) {
+  const Tensor &q = in.q, &k = in.k, &v = in.v;
+  require(k.size(kToken) == v.size(kToken), "k has ", k.size(kToken), " tokens but v has ",
+          v.size(kToken), "; the lengths must be equal. ", in);
+  const int64_t heads = q.size(kHead), kv_heads = k.size(kHead);
+  require(kv_heads == v.size(kHead), "k has ", kv_heads, " heads but v has ", v.size(kHead),
+          "; they must be equal. ", in);
+  require(kv_heads > 0 ? heads % kv_heads == 0 : heads == 0, "q's ", heads,
+          " heads cannot be shared evenly among k's ", kv_heads, ". ", in,
+          " If your layout is (batch, heads, seq, dim), swap the heads and seq axes.");
+  require(q.size(kColumn) == k.size(kColumn), "q has head size ", q.size(kColumn), " but k has ",
+          k.size(kColumn), "; they must be equal. ", in);
+  for (const Tensor& tensor : {q, v}) {
+    require(tensor.size(kColumn) >= 1 && tensor.size(kColumn) <= kLongestAxis, tensor.name(),
+            " has head size ", tensor.size(kColumn), "; it must be at least 1 and under 2^31. ",
+            in);
+  }
+  for (const Tensor& tensor : {q, k}) {
+    require(tensor.size(kToken) <= kLongestAxis, tensor.name(), " has ", tensor.size(kToken),
+            " tokens; a sequence must have under 2^31. ", in);
+  }
+}
+
+void check_index_option(const IndexOption& option, const Inputs& in) {
+  const Tensor& tensor = option.tensor;
+  require<TypeError>(tensor.dtype() == DType::kInt32 || tensor.dtype() == DType::kInt64,
+                     tensor.name(), " is ", tensor.type_name(), "; it must be int32 or int64.");
+  in.check_placement(tensor);
+  if (option.is_offsets()) return;
+  const auto rank = static_cast<int>(in.batch.size());
+  bool broadcasts = tensor.rank() <= rank;
+  for (int axis = -1; broadcasts && axis >= -tensor.rank(); --axis) {
+    broadcasts = tensor.size(axis) == 1 || tensor.size(axis) == in.batch[rank + axis];
+  }
+  require(broadcasts, tensor.name(), " has shape ", tensor.shape(),
+          "; it must be one integer, or broadcast to the batch shape ", Shape{in.batch}, ".");
+}
+
+void check_options(const Options& options) {
+  const double scale = options.scale.value_or(1);
+  require(std::isfinite(scale), "scale is ", scale, "; it must be finite.");
+  for (const auto& [name, side] :
+       {std::pair{"left", options.window.left}, {"right", options.window.right}}) {
+    require(side.value_or(0) >= 0, "window's ", name, " side is ", side.value_or(0),
+            "; it must not be negative. For no limit on a side write None (C++: std::nullopt).");
+  }
+  for (const auto& [name, hint] :
+       {std::pair{"max_seqlen_q", options.max_seqlen_q}, {"max_seqlen_k", options.max_seqlen_k}}) {
+    require(hint.value_or(0) >= 0, name, " is ", hint.value_or(0),
+            "; it must not be negative. It can be left out.");
+  }
+}
+
+/// In right-padded self-attention, kv_lengths alone would shift every query's position.
+void check_positions_are_meant(const Inputs& in) {
+  const Options& options = in.options;
+  const bool positional = options.causal || options.window.left || options.window.right;
+  const bool padded = options.cu_seqlens_q == nullptr && options.cu_seqlens_k == nullptr;
+  const bool placed = options.q_lengths != nullptr || options.q_offset.index() != 0;
+  const int64_t length = in.q.size(kToken);
+  require(!positional || !padded || placed || options.kv_lengths == nullptr || length <= 1 ||
+              length != in.k.size(kToken),
+          "kv_lengths is given without q_lengths or q_offset, and q and k both have ", length,
+          " tokens, so each sequence's last padded query would line up with its last real key. For "
+          "right-padded self-attention, also pass q_lengths=kv_lengths (or q_offset=0). If the "
+          "shift is meant, pass q_offset=kv_lengths - ",
+          length, ".");
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Inputs& in) {
+  return out << "Got q " << in.q.shape() << ", k " << in.k.shape() << " and v " << in.v.shape()
+             << ", read as (*batch, seq, heads, dim).";
+}
+
+Inputs::Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTensor* v_tensor,
+               const Options& given)
+    : q("q", q_tensor),
+      k("k", k_tensor),
+      v("v", v_tensor),
+      options(given),
+      dtype(checked_dtype(q, k, v)),
+      indices(index_options(given)) {
+  for (const Tensor& input : {q, k, v}) {
+    check_device(input, q);
+    if (q.device().device_type != kDLCPU) check_aligned(input);
+  }
+  batch = std::ranges::any_of(indices, &IndexOption::is_offsets) ? packed_batch(*this)
+                                                                 : padded_batch(*this);
+  check_sizes(*this);
+  for (const IndexOption& option : indices) check_index_option(option, *this);
+  check_options(options);
+  check_positions_are_meant(*this);
+}
+
+std::vector<int64_t> Inputs::out_shape() const {
+  std::vector<int64_t> shape(q.shape().sizes.begin(), q.shape().sizes.end());
+  shape.back() = v.size(kColumn);
+  return shape;
+}
+
+std::vector<int64_t> Inputs::lse_shape() const {
+  std::vector<int64_t> shape(q.shape().sizes.begin(), q.shape().sizes.end() - 1);
+  std::iter_swap(shape.rbegin(), shape.rbegin() + 1);
+  return shape;
+}
+
+DType Inputs::lse_dtype() const {
+  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+void Inputs::check_placement(const Tensor& tensor) const {
+  check_device(tensor, q);
+  check_aligned(tensor);
+}
+
+}  // namespace anyattn::core

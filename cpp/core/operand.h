@@ -1,0 +1,87 @@
+// A tensor of a validated call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace anyattn::core {
+
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+
+ANYATTN_INLINE constexpr int64_t size_of(DType dtype) {
+  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
+  return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
+}
+
+/// In bytes: what a GPU's widest loads need.
+inline constexpr int64_t kRowAlignment = 16;
+
+/// A value for each of a Problem's two batch axes.
+struct Batch {
+  int64_t outer = 0;
+  int64_t inner = 0;
+
+  [[nodiscard]] ANYATTN_INLINE int64_t product() const { return outer * inner; }
+  bool operator==(const Batch&) const = default;
+};
+
+/// In elements. An axis that a tensor lacks, broadcasts or has only once has stride 0.
+struct Strides {
+  Batch batch;
+  int64_t token = 0;
+  int64_t head = 0;
+  int64_t column = 0;
+
+  bool operator==(const Strides&) const = default;
+};
+
+/// The size of each axis that `Strides` has.
+using Extents = Strides;
+
+/// Any tensor of a call, seen as [batch, batch, token, head, column].
+struct Operand {
+  std::byte* data = nullptr;
+  Strides strides;
+  DType dtype = DType::kFloat32;
+  bool present = false;
+  bool accumulates = false;  ///< An output that is added to. Only ever zeroed workspace.
+
+  /// The address of a row's first column.
+  [[nodiscard]] ANYATTN_INLINE std::byte* row(Batch batch, int64_t token, int64_t head) const {
+    return data + size_of(dtype) * offset(batch, token, head);
+  }
+
+  /// The same, for a caller that knows the type.
+  template <class Element>
+  [[nodiscard]] ANYATTN_INLINE Element* row_of(Batch batch, int64_t token, int64_t head) const {
+    return reinterpret_cast<Element*>(data) + offset(batch, token, head);
+  }
+
+  [[nodiscard]] ANYATTN_INLINE int64_t offset(Batch batch, int64_t token, int64_t head) const {
+    return batch.outer * strides.batch.outer + batch.inner * strides.batch.inner +
+           token * strides.token + head * strides.head;
+  }
+
+  /// An element of an int32 or int64 operand, or `otherwise` if the call has none.
+  [[nodiscard]] ANYATTN_INLINE int64_t integer(Batch batch, int64_t token,
+                                               int64_t otherwise) const {
+    if (!present) return otherwise;
+    return dtype == DType::kInt32 ? *row_of<const int32_t>(batch, token, 0)
+                                  : *row_of<const int64_t>(batch, token, 0);
+  }
+
+  /// Whether a GPU's copy engine can take it: dense rows at multiples of kRowAlignment bytes, and
+  /// strides from 0 to 2^40 bytes.
+  [[nodiscard]] bool fits_tensor_map(int64_t columns) const {
+    const int64_t steps =
+        (strides.batch.outer | strides.batch.inner | strides.token | strides.head) * size_of(dtype);
+    return (strides.column == 1 || columns == 1) && steps >> 40 == 0 &&
+           steps % kRowAlignment == 0 && reinterpret_cast<uintptr_t>(data) % kRowAlignment == 0;
+  }
+
+  bool operator==(const Operand&) const = default;
+};
+
+}  // namespace anyattn::core

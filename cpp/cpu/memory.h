@@ -1,0 +1,15 @@
+// The CPU's core::Memory.
+#pragma once
+
+#include <cstddef>
+
+#include "core/kernel.h"
+
+namespace anyattn::cpu {
+
+/// For a float32 or float64 source in one part, which is all that the CPU's plans ask for.
+void copy_rows(const core::Copy& copy, int device, const Context& context);
+
+void zero(void* memory, size_t bytes, int device, const Context& context);
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,162 @@
+#include "cpu/tasks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "cpu/thread_pool.h"
+
+namespace anyattn::cpu {
+namespace {
+
+using core::Side;
+
+class Scratch {
+ public:
+  std::byte* get(size_t bytes) {
+    if (bytes > bytes_ || !memory_) {
+      memory_.reset();
+      memory_.reset(static_cast<std::byte*>(operator new(bytes, kAlignment)));
+      bytes_ = bytes;
+    }
+    return memory_.get();
+  }
+
+  /// A thread keeps what a tile needs, but not a long sequence's gradients.
+  void trim() {
+    if (bytes_ > kMostKept) memory_.reset();
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  static constexpr size_t kMostKept = size_t{16} << 20;
+  struct Free {
+    void operator()(std::byte* memory) const { operator delete(memory, kAlignment); }
+  };
+
+  std::unique_ptr<std::byte, Free> memory_;
+  size_t bytes_ = 0;
+};
+
+thread_local Scratch scratch;
+
+core::Batch batch_at(core::Batch sizes, int64_t index) {
+  return {index / sizes.inner, index % sizes.inner};
+}
+
+/// The scores of one head, near enough.
+double cost_of(const core::Problem& p, core::Batch at) {
+  const core::Band band = p.sequence(Side::kQueries, at).band;
+  return static_cast<double>(band.rows().size()) * band.seen_by_any(band.rows()).size();
+}
+
+/// Chooses between the backward pass's two schedules. One sweep of a head takes five products, but
+/// only one thread; a sweep for each side takes seven, in many tiles. They give the same bits.
+class WholeHeads {
+ public:
+  explicit WholeHeads(const core::Launch& launch)
+      : p_(launch.problem), threads_(launch.keys.workers) {
+    possible_ =
+        p_.dq.present && (p_.dk.present || p_.dv.present) && p_.sharers(Side::kKeys).product() == 1;
+    if (!possible_) return;
+    if (!p_.ragged()) total_ = cost_of(p_, {}) * static_cast<double>(p_.batch.product());
+    for (int64_t i = 0; p_.ragged() && i < p_.batch.product(); ++i)
+      total_ += cost_of(p_, batch_at(p_.batch, i));
+    total_ *= static_cast<double>(p_.kv_heads);
+  }
+
+  [[nodiscard]] bool operator()(core::Batch at) const {
+    if (!possible_ || !p_.has(at)) return false;
+    const double cost = cost_of(p_, at), share = total_ / threads_;
+    return cost == 0 || 5 * cost * std::ceil(share / cost) <= 7 * share;
+  }
+
+ private:
+  const core::Problem& p_;
+  int threads_;
+  bool possible_;
+  double total_ = 0;
+};
+
+/// One side's tasks, by index. If all sequences are alike, the first stands for them all.
+class TaskList {
+ public:
+  TaskList(const core::Launch& launch, Side side, const WholeHeads& whole)
+      : p_(launch.problem), side_(side), tile_(launch.of(side).tile), owners_(p_.owners(side)) {
+    const int64_t listed =
+        p_.ragged() ? owners_.product() : std::min<int64_t>(owners_.product(), 1);
+    for (int64_t i = 0; i < listed; ++i) {
+      const core::Batch at = batch_at(owners_, i);
+      Entry entry{.sequence = i, .cost = cost_of(p_, at), .whole = whole(at)};
+      entry.rows = p_.room(side, at).size * (side == Side::kQueries ? p_.group_size() : 1);
+      entry.tiles = core::ceil_div(entry.rows, tile_rows());
+      if (entry.whole) entry.tiles = side == Side::kKeys ? 1 : 0;
+      if (entry.tiles > 0) entries_.push_back(entry);
+    }
+    std::ranges::sort(entries_, std::greater{}, &Entry::cost);
+    for (Entry& entry : entries_) {
+      entry.first_task = count_;
+      count_ += entry.tiles * p_.kv_heads * (p_.ragged() ? 1 : owners_.product());
+    }
+  }
+
+  [[nodiscard]] int64_t count() const { return count_; }
+
+  [[nodiscard]] Task at(int64_t index) const {
+    const Entry& entry = *(std::ranges::upper_bound(entries_, index, {}, &Entry::first_task) - 1);
+    const int64_t head = (index - entry.first_task) / entry.tiles;
+    int64_t tile = (index - entry.first_task) % entry.tiles;
+    if (side_ == Side::kQueries)
+      tile = entry.tiles - 1 - tile;  // under a causal mask, longest first
+    const int64_t first = tile * tile_rows();
+    return {p_,
+            tile_,
+            side_,
+            batch_at(owners_, entry.sequence + head / p_.kv_heads),
+            head % p_.kv_heads,
+            first,
+            entry.whole ? entry.rows : std::min(first + tile_rows(), entry.rows),
+            entry.whole};
+  }
+
+ private:
+  struct Entry {
+    int64_t sequence;
+    double cost;
+    bool whole;
+    int64_t rows = 0, tiles = 0, first_task = 0;
+  };
+
+  [[nodiscard]] int64_t tile_rows() const {
+    return side_ == Side::kQueries ? tile_.queries : tile_.keys;
+  }
+
+  const core::Problem& p_;
+  Side side_;
+  Tile tile_;
+  core::Batch owners_;
+  std::vector<Entry> entries_;
+  int64_t count_ = 0;
+};
+
+}  // namespace
+
+void run_tasks(const core::Launch& launch, void (*run)(const Task&)) {
+  const core::Problem& p = launch.problem;
+  const WholeHeads whole(launch);
+  const auto run_side = [&](Side side) {
+    const TaskList tasks(launch, side, whole);
+    parallel_for(tasks.count(), launch.of(side).workers, launch.context, [&](int64_t index) {
+      run(tasks.at(index));
+      scratch.trim();
+    });
+  };
+  if (p.dk.present || p.dv.present) run_side(Side::kKeys);
+  if (p.pass == core::Pass::kForward || p.dq.present) run_side(Side::kQueries);
+}
+
+std::byte* thread_scratch(size_t bytes) { return scratch.get(bytes); }
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,30 @@
+// Cutting a launch into tasks for the threads. It is the same for every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/kernel.h"
+
+namespace anyattn::cpu {
+
+/// Some rows of one key head of one sequence. On the query side, rows run over the key head's group
+/// of query heads, query by query.
+struct Task {
+  const core::Problem& problem;
+  Tile tile;
+  core::Side side;
+  core::Batch batch;
+  int64_t kv_head;
+  int64_t first_row, end_row;
+  /// On the key side: the task has all of the head's keys, and computes dq in the same sweep.
+  bool whole;
+};
+
+/// Runs the forward pass's tasks, or both sides' for the backward pass, largest sequence first.
+void run_tasks(const core::Launch& launch, void (*run)(const Task&));
+
+/// The calling thread's own memory, aligned to 64 bytes. It holds whatever its last use left.
+std::byte* thread_scratch(size_t bytes);
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,68 @@
+// The backward pass's arithmetic on a block of scores.
+//
+//   P = exp(scale * S - lse)      dS = P * (dP - delta)      delta = rowsum(dO * O) - dlse
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <numbers>
+
+#include "ptx/math.cuh"
+#include "tile/registers.cuh"
+
+namespace anyattn::attention {
+
+/// What the backward pass needs of a query. TMA's rows are at least this long.
+struct alignas(16) Statistics {
+  float lse_log2;
+  float delta;
+};
+
+struct GradientScale {
+  float plain, log2;
+
+  static GradientScale of(double scale) {
+    const auto narrow = [](double x) {
+      return static_cast<float>(std::clamp<double>(x, -FLT_MAX, FLT_MAX));
+    };
+    return {narrow(scale), narrow(scale * std::numbers::log2e)};
+  }
+};
+
+/// The statistics of a warp's rows, when those are queries. They stay in registers.
+struct RowStatistics {
+  Statistics rows[tile::kHalves];
+
+  ANYATTN_DEVICE explicit RowStatistics(const Statistics* first)
+      : rows{first[tile::row_of(0)], first[tile::row_of(1)]} {}
+  ANYATTN_DEVICE const Statistics& at(int half, int) const { return rows[half]; }
+};
+
+/// Those of a block's columns, when the rows are keys. They stay in shared memory.
+struct ColumnStatistics {
+  const Statistics* first;
+
+  ANYATTN_DEVICE const Statistics& at(int, int n) const { return first[tile::column_of(n)]; }
+};
+
+/// S becomes P. A huge lse has lost the digits that would keep the exponent from being positive,
+/// so that is clamped.
+template <int kColumns, class Source>
+ANYATTN_DEVICE void to_weights(tile::Accumulator<kColumns>& scores, float scale_log2,
+                               const Source& statistics) {
+  scores.transform([&](float x, int half, int n) {
+    return ptx::exp2(ptx::min_or_nan(fmaf(x, scale_log2, -statistics.at(half, n).lse_log2), 0));
+  });
+}
+
+/// dP becomes dS.
+template <int kColumns, class Source>
+ANYATTN_DEVICE void to_slopes(tile::Accumulator<kColumns>& slopes,
+                              const tile::Accumulator<kColumns>& weights,
+                              const Source& statistics) {
+  slopes.transform([&](float x, int half, int n) {
+    return weights.at(half, n) * (x - statistics.at(half, n).delta);
+  });
+}
+
+}  // namespace anyattn::attention

@@ -1,0 +1,129 @@
+// Dealing one side's tiles out to the blocks of a persistent grid.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/work.cuh"
+#include "core/kernel.h"
+
+namespace anyattn::attention {
+
+/// Heads go in groups whose columns fit in L2. Within a group the longest tiles go first, so the
+/// grid ends on short ones. A packed side's sequences go one by one, in the order of the table that
+/// `portable::prepare_queue` makes. The planner keeps the number of tiles under 2^31.
+template <core::Side kSide, int kRows>
+class WorkQueue {
+  static constexpr bool kOfKeys = kSide == core::Side::kKeys;
+
+ public:
+  /// A tile, before its sequence's lengths are known.
+  struct Place {
+    uint32_t owner;  // counting through Problem::owners
+    uint32_t head;   // of the results
+    uint32_t tile;
+  };
+
+  explicit WorkQueue(const core::Launch& launch) {
+    const core::Problem& p = launch.problem;
+    const core::Schedule& schedule = launch.of(kSide);
+    const bool limited_right = p.reach.right != core::Reach::kUnlimited;
+    header_ = schedule.queued ? static_cast<core::QueueHeader*>(launch.context.workspace) : nullptr;
+    heads_ = kOfKeys ? p.kv_heads * schedule.splits : p.heads;
+    all_heads_ = p.owners(kSide).product() * heads_;
+    owners_inner_ = p.owners(kSide).inner;
+    tiles_per_head_ = core::ceil_div(kOfKeys ? p.keys : p.queries, kRows);
+    cached_columns_ = schedule.cached_columns;
+    group_size_ = p.group_size();
+    splits_ = schedule.splits;
+    sharers_inner_ = p.sharers(kSide).inner > 0 ? p.sharers(kSide).inner : 1;
+    sources_ = p.sharers(kSide).product() * group_size_;
+    last_is_longest_ =
+        kOfKeys ? !limited_right && p.reach.left != core::Reach::kUnlimited : limited_right;
+  }
+
+  ANYATTN_DEVICE uint32_t first() const { return blockIdx.x; }
+  ANYATTN_DEVICE uint32_t draw() const {
+    return header_ != nullptr ? gridDim.x + atomicAdd(&header_->drawn, 1) : UINT32_MAX;
+  }
+  ANYATTN_DEVICE bool has(uint32_t ticket, const core::Problem& p) const {
+    return ticket <
+           (p.packed(kSide) ? __ldg(&header_->entries) * heads_ : all_heads_ * tiles_per_head_);
+  }
+
+  ANYATTN_DEVICE Place locate(uint32_t ticket, const core::Problem& p) const {
+    if (!p.packed(kSide)) {
+      const Place place = order(ticket, all_heads_, tiles_per_head_, kOfKeys ? p.queries : p.keys);
+      return {place.head / heads_, place.head % heads_, place.tile};
+    }
+    const auto entry = reinterpret_cast<const core::QueueEntry*>(header_ + 1)[ticket / heads_];
+    const core::Batch at{0, entry.sequence};
+    const Place place =
+        order(ticket - entry.first * heads_, heads_, core::ceil_div(p.room(kSide, at).size, kRows),
+              p.room(kOfKeys ? core::Side::kQueries : core::Side::kKeys, at).size);
+    return {entry.sequence, place.head, place.tile};
+  }
+
+  /// A tile of keys sums over its sources: each query head that reads it, in each sequence that
+  /// shares it. These are the ones that fall to this split.
+  ANYATTN_DEVICE Span sources(Place place) const {
+    if (!kOfKeys) return {0, 1};
+    const uint32_t split = place.head % splits_, each = sources_ / splits_,
+                   extra = sources_ % splits_;
+    const int first = split * each + min(split, extra);
+    return {first, static_cast<int>(first + each + (split < extra))};
+  }
+
+  /// The work for as many of `sources` as lie in the first one's sequence.
+  ANYATTN_DEVICE Work work(Place place, Span sources, const core::Problem& p) const {
+    Work work;
+    const uint32_t sharer = kOfKeys ? sources.begin / group_size_ : 0;
+    work.batch_outer = place.owner / owners_inner_ + sharer / sharers_inner_;
+    work.batch_inner = place.owner % owners_inner_ + sharer % sharers_inner_;
+    work.result_head = place.head;
+    if constexpr (kOfKeys) {
+      const int in_group = sources.begin % group_size_;
+      work.row_head = place.head / splits_;
+      work.column_heads.begin = work.row_head * group_size_ + in_group;
+      work.column_heads.end =
+          work.column_heads.begin + min(sources.size(), static_cast<int>(group_size_) - in_group);
+    } else {
+      work.row_head = place.head;
+      work.column_heads.begin = place.head / group_size_;
+      work.column_heads.end = work.column_heads.begin + 1;
+    }
+    work.completes = work.column_heads.size() == sources.size();
+
+    const core::Sequence sequence = p.sequence(kSide, {work.batch_outer, work.batch_inner});
+    work.first_row = sequence.rows.first;
+    work.first_column = sequence.columns.first;
+    work.band = sequence.band;
+    work.rows.begin = place.tile * kRows;
+    work.rows.end = work.rows.begin + min(kRows, sequence.rows.size - work.rows.begin);
+    work.columns = work.band.seen_by_any(work.rows);
+    return work;
+  }
+
+ private:
+  /// The head and tile of the `index`-th of `heads` x `tiles`.
+  ANYATTN_DEVICE Place order(uint32_t index, uint32_t heads, uint32_t tiles,
+                             uint32_t columns) const {
+    const uint32_t cached = min(max(cached_columns_ / max(columns, 1U), 1U), heads);
+    const uint32_t full_group = cached_columns_ == 0 ? 1
+                                : kOfKeys ? cached
+                                          : min(cached, heads / group_size_) * group_size_;
+    // Groups are counted from the end, so that a short one comes first and not last.
+    const uint32_t remaining = heads * tiles - 1 - index;
+    const uint32_t later_heads = remaining / (full_group * tiles) * full_group;
+    const uint32_t group = min(full_group, heads - later_heads);
+    const uint32_t within = remaining - later_heads * tiles;
+    return {0, heads - 1 - later_heads - within % group,
+            last_is_longest_ ? within / group : tiles - 1 - within / group};
+  }
+
+  core::QueueHeader* header_;
+  uint32_t heads_, all_heads_, owners_inner_, tiles_per_head_, cached_columns_;
+  uint32_t group_size_, splits_, sharers_inner_, sources_;
+  bool last_is_longest_;
+};
+
+}  // namespace anyattn::attention

@@ -1,0 +1,303 @@
+// The backward pass on Hopper: one sweep for dQ, and its mirror image for dK and dV.
+//
+// Each sweep holds a tile of its own side's rows, streams the other side's past it, and recomputes
+// the scores. That is seven products where adding dQ up through memory would take five, but each
+// result has one writer, so there are no atomics and no float32 scratch, and every run gives the
+// same bits. As in the forward pass, the warpgroups take turns on the tensor cores.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/mask.cuh"
+#include "hopper/backward_config.cuh"
+
+namespace anyattn::hopper {
+
+/// Blocks go from last to first, and each block through all its heads, so that the tiles in flight
+/// read the same columns at about the same time.
+template <class Config>
+class BackwardLoader {
+  using Params = typename Config::Params;
+  using Shared = typename Config::Shared;
+
+ public:
+  ANYATTN_DEVICE BackwardLoader(const Params& p, Shared& shared)
+      : p_(p), shared_(shared), columns_(shared.columns, shared.column_barriers) {}
+
+  ANYATTN_DEVICE void run() {
+    tile::Ring works(shared_.work, shared_.work_barriers);
+    for (uint32_t ticket = p_.queue.first(); p_.queue.has(ticket, p_.problem);
+         ticket = p_.queue.draw()) {
+      const auto place = p_.queue.locate(ticket, p_.problem);
+      Span sources = p_.queue.sources(place);
+      do {
+        const Work& work = works.push(p_.queue.work(place, sources, p_.problem));
+        if (!work.columns.empty()) load(work);
+        sources.begin += work.column_heads.size();
+      } while (!sources.empty());
+    }
+    works.push(Work{});
+  }
+
+ private:
+  ANYATTN_DEVICE void load(const Work& work) {
+    const attention::Blocks<Config::kColumns> blocks{work.columns};
+    bool first = true;
+#pragma unroll 1
+    for (int block = blocks.count() - 1; block >= 0; --block) {
+#pragma unroll 1
+      for (int head = work.column_heads.begin; head < work.column_heads.end; ++head) {
+        push<Config::kOfKeys>(columns_, p_.columns, shared_.statistics,
+                              work.corner_of_columns(blocks.start_of(block), head));
+        if (first) load_rows(work);  // second, since their buffers may still be in use
+        first = false;
+      }
+    }
+  }
+
+  ANYATTN_DEVICE void load_rows(const Work& work) {
+#pragma unroll 1
+    for (int group = 0; group < Config::kGroups; ++group) {
+      tile::Ring rows(shared_.rows[group], shared_.row_barriers[group], row_count_);
+      push<!Config::kOfKeys>(rows, p_.rows, shared_.statistics + group * Config::kRowStages,
+                             work.corner_of_rows(work.share(group, tile::kGroupRows)));
+    }
+    ++row_count_;
+  }
+
+  template <bool kQueries, class Tiles, int kDepth>
+  ANYATTN_DEVICE void push(tile::Ring<Tiles, kDepth>& ring, const typename Config::Maps& maps,
+                           typename Config::StatisticsTile* statistics,
+                           const tile::Corner& at) const {
+    ring.push_loads(sizeof(Tiles) + (kQueries ? sizeof(*statistics) : 0),
+                    [&](Tiles& tiles, uint32_t slot, ptx::Mbarrier& landed) {
+                      tiles.scored.start_load(maps.scored, at, landed);
+                      if constexpr (sizeof(Tiles) > sizeof(tiles.scored))
+                        tiles.paired.start_load(maps.paired, at, landed);
+                      if constexpr (kQueries)
+                        statistics[slot].start_load(p_.statistics, at, landed);
+                    });
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  tile::Ring<typename Config::ColumnTiles, Config::kStages> columns_;
+  uint32_t row_count_ = 0;
+};
+
+/// A math warp. The four of a warpgroup run in step.
+template <class Config>
+class BackwardWarp {
+  using T = typename Config::T;
+  using Blocks = attention::Blocks<Config::kColumns>;
+  using Scores = tile::Accumulator<Config::kColumns>;
+  using Operand = tile::Fragment<T, Config::kColumns>;
+  using ColumnTiles = typename Config::ColumnTiles;
+  static constexpr bool kSlopes = Config::kSlopes, kValues = Config::kValues;
+
+  struct RowFragments {
+    tile::Fragment<T, Config::kDim> scored;
+    tile::Fragment<T, Config::kValueDim> paired;
+  };
+
+ public:
+  ANYATTN_DEVICE BackwardWarp(const typename Config::Params& p, typename Config::Shared& shared,
+                              int warp)
+      : p_(p),
+        shared_(shared),
+        warp_(warp),
+        works_(shared.work, shared.work_barriers),
+        rows_(shared.rows[group()], shared.row_barriers[group()]),
+        columns_(shared.columns, shared.column_barriers),
+        turns_(group()) {}
+
+  ANYATTN_DEVICE void run() {
+    while (!ptx::uniform(works_.wait().rows.empty())) {
+      d_scored_ = {}, dv_ = {};
+      while (true) {
+        const Work& work = works_.front();
+        if (!ptx::uniform(work.columns.empty())) sweep(work);
+        if (!Config::kOfKeys || ptx::uniform(work.completes)) break;
+        works_.release();
+        works_.wait();
+      }
+      store(works_.front());
+      __syncwarp();
+      works_.release();
+    }
+    Config::Outbox::drain();
+  }
+
+ private:
+  ANYATTN_DEVICE int group() const { return warp_ / tile::kGroupWarps; }
+  ANYATTN_DEVICE int first_row() const { return warp_ % tile::kGroupWarps * tile::kWarpRows; }
+
+  /// Goes through the tile's steps, a block of one head each, and takes those that this warpgroup
+  /// sees.
+  ANYATTN_DEVICE void sweep(const Work& work) {
+    const Blocks blocks{work.columns};
+    const Span seen = work.band.seen_by_any(work.share(group(), tile::kGroupRows));
+    const int heads = Config::kOfKeys ? ptx::uniform(work.column_heads.size()) : 1;
+    const int count = ptx::uniform(blocks.count());
+    if (ptx::uniform(seen.empty())) {
+      rows_.skip();
+      return pass_over(count * heads);
+    }
+    const Span mine = attention::uniform(blocks.touching(seen));
+    pass_over((count - mine.end) * heads);
+    const auto& rows = rows_.wait();
+    if constexpr (Config::kRowsInRegisters) {
+      RowFragments fragments;
+      rows.scored.read(first_row(), fragments.scored);
+      if constexpr (kSlopes) rows.paired.read(first_row(), fragments.paired);
+      attend(work, mine, heads, fragments);
+    } else {
+      attend(work, mine, heads, rows);
+    }
+    pass_over(mine.begin * heads);
+  }
+
+  ANYATTN_DEVICE void pass_over(int steps) {
+#pragma unroll 1
+    for (; steps > 0; --steps) {
+      turns_.take();
+      turns_.pass();
+      columns_.skip();
+    }
+  }
+
+  template <class Rows>
+  ANYATTN_DEVICE void attend(const Work& work, Span blocks, int heads, const Rows& rows) {
+    Scores scores, slopes;
+    Operand p, ds;
+    const Span plain = plain_blocks(work);
+    const attention::RowStatistics row_statistics(
+        shared_.statistics[Config::kOfKeys ? 0 : group() * Config::kRowStages + rows_.slot()]
+            .items +
+        (Config::kOfKeys ? 0 : first_row()));
+    int block = blocks.end - 1, head = 0, steps = blocks.size() * heads;
+
+    // From S and dP, both started, to P and dS.
+    const auto differentiate = [&](const auto& statistics) {
+      tile::finish<kSlopes ? 1 : 0>(scores);
+      attention::to_weights(scores, p_.scale.log2, statistics);
+      if constexpr (kSlopes) tile::finish(slopes);
+      if (!Config::kRowsInRegisters && steps == 1) rows_.release();
+      if (!plain.contains(block)) hide(work, block, scores, slopes);
+      if constexpr (kSlopes) attention::to_slopes(slopes, scores, statistics);
+      if constexpr (kSlopes) ds.set(slopes);
+      if constexpr (kValues) p.set(scores);
+    };
+    const auto finish_step = [&] {
+      if constexpr (Config::kOfKeys) {
+        differentiate(attention::ColumnStatistics{shared_.statistics[columns_.slot()].items});
+      } else {
+        differentiate(row_statistics);
+      }
+      if (++head == heads) head = 0, --block;
+    };
+
+    const ColumnTiles& first = columns_.wait();
+    turns_.take();
+    tile::start_times_transposed(scores, rows.scored, first.scored);
+    if constexpr (kSlopes) tile::start_times_transposed(slopes, rows.paired, first.paired);
+    turns_.pass();
+    finish_step();
+    if (Config::kRowsInRegisters) rows_.release();
+
+    // Each of the last step's products frees the registers that one of this step's needs.
+    while (--steps > 0) {
+      const ColumnTiles& coming = columns_.next().wait();
+      turns_.take();
+      start_gradients(p, ds);
+      if constexpr (kSlopes && kValues) tile::finish<1>(dv_);
+      tile::start_times_transposed(scores, rows.scored, coming.scored);  // S
+      if constexpr (!kSlopes) turns_.pass();
+      finish_gradients<1>();
+      if constexpr (kSlopes) {
+        tile::start_times_transposed(slopes, rows.paired, coming.paired);  // dP
+        turns_.pass();
+      }
+      finish_step();
+    }
+    start_gradients(p, ds);
+    finish_gradients<0>();
+  }
+
+  ANYATTN_DEVICE void start_gradients(Operand& p, Operand& ds) {
+    if constexpr (kValues) tile::start_add_times(dv_, p, columns_.front().paired);
+    if constexpr (kSlopes) tile::start_add_times(d_scored_, ds, columns_.front().scored);
+  }
+
+  template <int kLater>
+  ANYATTN_DEVICE void finish_gradients() {
+    if constexpr (kSlopes) tile::finish<kLater>(d_scored_);
+    if constexpr (kValues) tile::finish<kLater>(dv_);
+    columns_.release();
+  }
+
+  /// The blocks that need no mask for this warp.
+  ANYATTN_DEVICE Span plain_blocks(const Work& work) const {
+    const Span mine = work.share(warp_, tile::kWarpRows);
+    const bool live = !mine.empty() && work.band.rows().covers(mine);
+    return attention::uniform(live ? Blocks{work.columns}.inside(work.band.seen_by_all(mine))
+                                   : Span{});
+  }
+
+  /// Zeroes dP too, since a row of padding may have made it NaN.
+  ANYATTN_DEVICE void hide(const Work& work, int block, Scores& weights, Scores& slopes) const {
+    const core::Band band = work.band;
+    const uint32_t first = work.share(warp_, tile::kWarpRows).begin;
+    const attention::Mask<Config::kColumns> mask(
+        Blocks{work.columns}.start_of(block), [&](int row) {
+          const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
+          const Span seen = band.seen_by(index);
+          return Span{seen.begin, (index == first + row) & (index >= band.rows().begin)
+                                      ? seen.end
+                                      : seen.begin};
+        });
+    mask.apply(weights, 0);
+    if constexpr (kSlopes) mask.apply(slopes, 0);
+  }
+
+  ANYATTN_DEVICE void store(const Work& work) {
+    const core::Problem& problem = p_.problem;
+    const Span mine = work.share(warp_, tile::kWarpRows);
+    if (ptx::uniform(mine.empty())) return;
+    const tile::Corner at = work.corner_of_results(mine);
+    constexpr core::Pass kPass = core::Pass::kBackward;
+    const core::Operand& d_scored = Config::kOfKeys ? problem.dk : problem.dq;
+    if (kSlopes && d_scored.present) {
+      d_scored_.scale_rows({p_.scale.plain, p_.scale.plain});
+      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at, shared_.out[warp_]);
+    }
+    if (kValues && problem.dv.present) {
+      p_.dv.template store<kPass>(dv_, problem.dv, problem.value_dim, at, shared_.out[warp_]);
+    }
+  }
+
+  const typename Config::Params& p_;
+  typename Config::Shared& shared_;
+  const int warp_;
+  tile::Ring<Work, kWorkStages> works_;
+  tile::Ring<typename Config::RowTiles, Config::kRowStages> rows_;
+  tile::Ring<ColumnTiles, Config::kStages> columns_;
+  tile::Turns<Config::kGroups> turns_;
+  tile::Accumulator<Config::kDim> d_scored_;  // dQ or dK
+  tile::Accumulator<Config::kValueDim> dv_;
+};
+
+template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape>
+ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape>::load(const Params& p,
+                                                                           Shared& shared) {
+  BackwardLoader<Backward>(p, shared).run();
+}
+
+template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape>
+ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape>::compute(const Params& p,
+                                                                              Shared& shared,
+                                                                              int warp) {
+  BackwardWarp<Backward>(p, shared, warp).run();
+}
+
+}  // namespace anyattn::hopper

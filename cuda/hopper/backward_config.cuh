@@ -1,0 +1,105 @@
+// How a backward kernel spends its registers and shared memory, and what it is launched with.
+#pragma once
+
+#include <type_traits>
+
+#include "attention/gradient.cuh"
+#include "hopper/sweep.cuh"
+
+namespace anyattn::hopper {
+
+/// What one sweep computes. Past D = 128, dK and dV do not fit in the registers together.
+enum class Gradients { kQ, kKV, kK, kV };
+
+struct BackwardShape {
+  int groups;   ///< Math warpgroups, of 64 rows each
+  int columns;  ///< In a block
+  int stages;   ///< Blocks in shared memory. A block is used in two turns, so at least 3.
+  int row_stages;
+  int out_slots;
+  bool rows_in_registers;
+};
+
+/// The two sides mirror each other, so tensors are named for their part in the products:
+///
+///             scored   paired   S = scored_rows scored_columns^T     dP = the same, of paired
+///   queries   Q        dO       dQ = dS scored_columns
+///   keys      K        V        dK = dS scored_columns               dV = P paired_columns
+template <class Element, int kHeadDim, int kHeadValueDim, Gradients kGradients,
+          BackwardShape kShape>
+struct Backward {
+  using T = Element;
+  static constexpr bool kOfKeys = kGradients != Gradients::kQ;
+  static constexpr bool kSlopes = kGradients != Gradients::kV;  ///< dQ or dK is computed
+  static constexpr bool kValues = kGradients == Gradients::kKV || kGradients == Gradients::kV;
+  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+  static constexpr int kDim = kHeadDim, kValueDim = kHeadValueDim;
+  static constexpr int kGroups = kShape.groups, kMathWarps = kGroups * tile::kGroupWarps;
+  static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.columns;
+  static constexpr int kStages = kShape.stages, kRowStages = kShape.row_stages;
+  static constexpr bool kRowsInRegisters = kShape.rows_in_registers;
+
+  template <int kTokens>
+  struct Scored {
+    tile::SharedTile<T, kTokens, kDim> scored;
+  };
+  template <int kTokens>
+  struct Pair : Scored<kTokens> {
+    tile::SharedTile<T, kTokens, kValueDim> paired;
+  };
+
+  using Registers = tile::RegisterSplit<kGroups>;
+  using RowTiles = std::conditional_t<kSlopes, Pair<tile::kGroupRows>, Scored<tile::kGroupRows>>;
+  using ColumnTiles = Pair<kColumns>;
+  using StatisticsTile =
+      tile::SharedList<attention::Statistics, kOfKeys ? kColumns : tile::kGroupRows>;
+  using Outbox = tile::Outbox<T, decltype(ColumnTiles::paired)::kPanelColumns, kShape.out_slots>;
+
+  struct Shared {
+    RowTiles rows[kGroups][kRowStages];
+    ColumnTiles columns[kStages];
+    Outbox out[kMathWarps];
+    StatisticsTile
+        statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
+    Work work[kWorkStages];
+    tile::RingBarriers<kRowStages> row_barriers[kGroups];
+    tile::RingBarriers<kStages> column_barriers;
+    tile::RingBarriers<kWorkStages> work_barriers;
+
+    ANYATTN_DEVICE void init() {
+      for (auto& barriers : row_barriers) barriers.init(tile::kGroupWarps);
+      column_barriers.init(kMathWarps);
+      work_barriers.init(kMathWarps);
+    }
+  };
+
+  /// One side's two tensors, mapped for tiles of `kTokens`.
+  struct Maps {
+    tile::MappedTensor scored, paired;
+
+    template <int kTokens>
+    static Maps of(const core::Problem& p, bool keys) {
+      return {
+          runtime::tensor_map<decltype(Pair<kTokens>::scored)>(keys ? p.k : p.q, p.dim),
+          runtime::tensor_map<decltype(Pair<kTokens>::paired)>(keys ? p.v : p.dout, p.value_dim)};
+    }
+  };
+
+  struct Params {
+    core::Problem problem;
+    attention::WorkQueue<kSide, kRows> queue;
+    attention::GradientScale scale = attention::GradientScale::of(problem.scale);
+    Maps rows = Maps::template of<tile::kGroupRows>(problem, kOfKeys);
+    Maps columns = Maps::template of<kColumns>(problem, !kOfKeys);
+    tile::MappedTensor statistics = runtime::tensor_map<StatisticsTile>(problem.statistics, 4);
+    Destination<T, Outbox> d_scored{kOfKeys ? problem.dk : problem.dq, problem.dim};
+    Destination<T, Outbox> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};
+
+    explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}
+  };
+
+  ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
+  ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
+};
+
+}  // namespace anyattn::hopper

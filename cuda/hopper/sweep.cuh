@@ -1,0 +1,104 @@
+// What the forward and backward kernels have in common: a persistent block in which one loader
+// thread feeds some math warpgroups, each with 64 of a tile's rows.
+#pragma once
+
+#include <cstddef>
+
+#include "attention/queue.cuh"
+#include "attention/store.cuh"
+#include "portable/queue.h"
+#include "runtime/launch.cuh"
+#include "runtime/tensor_map.h"
+#include "tile/outbox.cuh"
+#include "tile/ring.cuh"
+#include "tile/warpgroup.cuh"
+
+namespace anyattn::hopper {
+
+using attention::Work;
+using core::Span;
+
+inline constexpr int kWorkStages = 4;
+
+template <class Config>
+__global__ void __launch_bounds__(Config::Registers::kThreads, 1)
+    sweep(const __grid_constant__ typename Config::Params p) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
+  if (threadIdx.x == 0) {
+    shared.init();
+    ptx::expose_to_async_units();
+  }
+  __syncthreads();
+
+  const int warp = ptx::warp_index();
+  if (warp >= Config::kMathWarps) {
+    ptx::shrink_registers<Config::Registers::kLoader>();
+    if (warp == Config::kMathWarps && ptx::elect_one()) Config::load(p, shared);
+  } else {
+    ptx::grow_registers<Config::Registers::kMath>();
+    Config::compute(p, shared, warp);
+  }
+}
+
+/// The launch's device must be current.
+template <class Config>
+void launch_sweep(const core::Launch& launch) {
+  constexpr size_t kSharedBytes = sizeof(typename Config::Shared);
+  static_assert(kSharedBytes <= core::kHopperSharedBytes);
+  const typename Config::Params params(launch);
+  portable::prepare_queue(launch, Config::kSide, Config::kRows);
+  runtime::launch<sweep<Config>>(
+      {launch.device, launch.context.stream, launch.of(Config::kSide).workers,
+       Config::Registers::kThreads, kSharedBytes},
+      params);
+}
+
+/// A tensor of results. It goes through an outbox if TMA can write it, and else from registers.
+template <class T, class Outbox>
+struct Destination {
+  tile::MappedTensor mapped{};
+  bool is_mapped;
+
+  Destination(const core::Operand& tensor, int columns)
+      : is_mapped(Outbox::kExists && size_of(tensor.dtype) == sizeof(T) &&
+                  tensor.fits_tensor_map(columns) &&
+                  columns % 8 == 0) {  // TMA writes whole 16-byte chunks
+    if (is_mapped) mapped = runtime::tensor_map<typename Outbox::Panel>(tensor, columns);
+  }
+
+  /// A float32 tensor is overwritten in the forward pass, and added to in the backward.
+  template <core::Pass kPass, int kColumns>
+  ANYATTN_DEVICE void store(const tile::Accumulator<kColumns>& values, const core::Operand& tensor,
+                            int columns, const tile::Corner& at, Outbox& outbox) const {
+    if constexpr (Outbox::kExists) {
+      if (is_mapped) return outbox.send(values, mapped, at);
+    }
+    const attention::Rows rows{tensor, at};
+    if (tensor.dtype != core::DType::kFloat32) {
+      rows.store<T>(values, columns);
+    } else if (kPass == core::Pass::kForward) {
+      rows.store<float>(values, columns);
+    } else {
+      rows.add(values, columns);
+    }
+  }
+};
+
+/// The row of the kernel table that a pass's first kernel gives.
+template <class Config>
+constexpr core::Kernel table_row(std::string_view family, void (*launch)(const core::Launch&)) {
+  return {.family = family,
+          .target = core::kHopper,
+          .dtype = std::is_same_v<typename Config::T, bf16> ? core::DType::kBFloat16
+                                                            : core::DType::kFloat16,
+          .max_dim = Config::kDim,
+          .max_value_dim = Config::kValueDim,
+          .tile = {Config::kRows, Config::kColumns},
+          .row_step = tile::kGroupRows,
+          .shared_bytes = sizeof(typename Config::Shared),
+          .needs_tensor_maps = true,
+          .launch = launch};
+}
+
+}  // namespace anyattn::hopper

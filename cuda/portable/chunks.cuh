@@ -1,0 +1,58 @@
+// Kernels that give each thread 8 adjacent columns of one row.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/kernel.h"
+#include "runtime/launch.cuh"
+
+namespace anyattn::portable {
+
+inline constexpr int kChunk = 8;
+inline constexpr int kChunkThreads = 256;
+
+struct Chunk {
+  core::Batch batch;
+  int64_t token, head, column;
+};
+
+/// Takes the lowest digit, in base `extent`, off `index`.
+template <class Index>
+__device__ int64_t take(Index& index, int64_t extent) {
+  const Index digit = index % static_cast<Index>(extent);
+  index /= static_cast<Index>(extent);
+  return digit;
+}
+
+/// Index is 32 bits wide where that is enough: the divisions are most of the work.
+template <class Index, class Body>
+__global__ void __launch_bounds__(kChunkThreads)
+    visit_chunks(const __grid_constant__ Body body, const core::Extents extents, int64_t chunks) {
+  const int64_t step = int64_t{gridDim.x} * kChunkThreads;
+  for (int64_t i = int64_t{blockIdx.x} * kChunkThreads + threadIdx.x; i < chunks; i += step) {
+    auto index = static_cast<Index>(i);
+    const int64_t column = kChunk * take(index, core::ceil_div<int64_t>(extents.column, kChunk));
+    const int64_t head = take(index, extents.head), token = take(index, extents.token);
+    const int64_t inner = take(index, extents.batch.inner);
+    body(Chunk{{static_cast<int64_t>(index), inner}, token, head, column});
+  }
+}
+
+/// Calls body(chunk) on the GPU. Adjacent lanes take a row's chunks. The device must be current.
+template <class Body>
+void for_each_chunk(const core::Extents& extents, int device, const Context& context,
+                    const Body& body) {
+  const int64_t chunks = extents.batch.product() * extents.token * extents.head *
+                         core::ceil_div<int64_t>(extents.column, kChunk);
+  if (chunks == 0) return;
+  const int64_t blocks = std::min<int64_t>(core::ceil_div<int64_t>(chunks, kChunkThreads), 1 << 20);
+  const runtime::Grid grid{device, context.stream, static_cast<int>(blocks), kChunkThreads};
+  if (chunks <= UINT32_MAX) {
+    runtime::launch<visit_chunks<uint32_t, Body>>(grid, body, extents, chunks);
+  } else {
+    runtime::launch<visit_chunks<uint64_t, Body>>(grid, body, extents, chunks);
+  }
+}
+
+}  // namespace anyattn::portable

@@ -1,0 +1,87 @@
+#include <bit>
+#include <cmath>
+#include <numbers>
+
+#include "attention/gradient.cuh"
+#include "portable/chunks.cuh"
+#include "portable/statistics.h"
+
+namespace anyattn::portable {
+namespace {
+
+/// Padding gets statistics too, of whatever it holds. No kernel loads them.
+template <class T>
+struct Summarise {
+  core::Operand dout, out, lse, dlse, statistics;
+  int columns;
+  int lanes;  // of a row: a power of 2, at most a warp
+  bool out_is_like_dout;
+
+  struct alignas(16) Elements {
+    T values[kChunk];
+  };
+
+  __device__ float products(const Chunk& at) const {
+    const auto chunk_of = [&](const core::Operand& tensor) {
+      return *reinterpret_cast<const Elements*>(tensor.row_of<T>(at.batch, at.token, at.head) +
+                                                at.column);
+    };
+    float sum = 0;
+    if (out_is_like_dout && at.column + kChunk <= columns) {
+      const Elements a = chunk_of(dout), b = chunk_of(out);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i)
+        sum += static_cast<float>(a.values[i]) * static_cast<float>(b.values[i]);
+      return sum;
+    }
+    const int64_t row = out.offset(at.batch, at.token, at.head);
+    for (int64_t column = at.column; column < at.column + kChunk && column < columns; ++column) {
+      const int64_t index = row + column * out.strides.column;
+      const float value = out.dtype == core::DType::kFloat32
+                              ? reinterpret_cast<const float*>(out.data)[index]
+                              : static_cast<float>(reinterpret_cast<const T*>(out.data)[index]);
+      sum += value * static_cast<float>(dout.row_of<T>(at.batch, at.token, at.head)[column]);
+    }
+    return sum;
+  }
+
+  __device__ void operator()(const Chunk& at) const {
+    const auto scalar = [&](const core::Operand& tensor) {
+      return tensor.present && at.column == 0 ? *tensor.row_of<float>(at.batch, at.token, at.head)
+                                              : 0;
+    };
+    const float log_sum = scalar(lse);
+    float delta = products(at) - scalar(dlse);
+    const uint32_t row_lanes = ptx::kAllLanes >> (ptx::kLanes - lanes)
+                                                     << (ptx::lane_index() & -lanes);
+    for (int step = 1; step < lanes; step *= 2) delta += __shfl_xor_sync(row_lanes, delta, step);
+    if (at.column != 0) return;
+    // A query that sees no key has no gradient, whatever arrives at its results.
+    *reinterpret_cast<float4*>(statistics.row_of<float>(at.batch, at.token, at.head)) = {
+        log_sum * std::numbers::log2e_v<float>, log_sum == -INFINITY ? 0 : delta, 0, 0};
+  }
+};
+
+template <class T>
+void summarise(const core::Launch& launch) {
+  const core::Problem& p = launch.problem;
+  const int lanes = static_cast<int>(std::bit_ceil<uint32_t>(core::ceil_div(p.value_dim, kChunk)));
+  const core::Batch batch = p.packed(core::Side::kQueries) ? core::Batch{1, 1} : p.batch;
+  if (p.batch.product() == 0) return;
+  const bool alike = p.out.dtype == p.dout.dtype && p.out.fits_tensor_map(p.value_dim);
+  for_each_chunk(
+      {batch, p.queries, p.heads, lanes * kChunk}, launch.device, launch.context,
+      Summarise<T>{p.dout, p.out, p.lse, p.dlse, p.statistics, p.value_dim, lanes, alike});
+}
+
+}  // namespace
+
+void compute_statistics(const core::Launch& launch) {
+  if (launch.problem.q.dtype == core::DType::kBFloat16) {
+    summarise<bf16>(launch);
+  } else {
+    summarise<fp16>(launch);
+  }
+}
+
+}  // namespace anyattn::portable

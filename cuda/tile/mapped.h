@@ -1,0 +1,33 @@
+// A tensor as TMA sees it.
+//
+// TMA clips a box to the tensor's axes, but a sequence ends wherever its length says, and what
+// follows may be NaN or another sequence's. So a map does not have the tensor's axes. It has the
+// columns; a box's worth of rows; and two axes, fine and coarse, that together add any offset to
+// the address, modulo 2^64. To take only n rows, a box starts n before the end of the row axis, and
+// the offset moves that place back onto the first row wanted.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "core/operand.h"
+
+namespace anyattn::tile {
+
+struct MappedTensor {
+  static constexpr int kFineShift = 4,
+                       kCoarseShift = 34;  ///< The two axes' strides, as powers of 2
+
+  CUtensorMap map;
+  core::Strides strides;  ///< In bytes
+};
+
+/// Where a tile starts in a tensor, and how many rows exist from there on. Loads fill the rest of
+/// the tile with zeros, and stores drop it.
+struct Corner {
+  core::Batch batch;
+  int32_t token, head, rows;
+};
+
+}  // namespace anyattn::tile

@@ -1,0 +1,92 @@
+"""One device's call, as an XLA custom call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from .. import _core
+from .._info import CPU, CUDA
+from .base import Call, output_layouts, plan_call
+
+Device = tuple[int, int]
+_TARGET = "anyattn"
+
+
+def _register_handlers() -> None:
+    def version(text: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", text)[:3]]
+
+    # An older jaxlib would not refuse the handlers, but fail to start.
+    if version(jaxlib.__version__) < version(_core.OLDEST_JAXLIB):
+        raise _core.UnsupportedError(
+            f"attention: jaxlib is {jaxlib.__version__}, and this build needs "
+            f"{_core.OLDEST_JAXLIB} or later. Upgrade JAX."
+        )
+    for platform, handler in _core.xla_handlers():
+        jax.ffi.register_ffi_target(_TARGET, handler, platform=platform)
+
+
+def dlpack_device(platform: str, index: int = 0) -> Device:
+    if platform not in ("cpu", "cuda", "gpu"):
+        raise _core.UnsupportedError(
+            f"attention: JAX is running on {platform}, and this build has no kernel for that. Use "
+            "the CPU or a CUDA GPU."
+        )
+    return (CPU, 0) if platform == "cpu" else (CUDA, index)
+
+
+def stand_ins(call: Call, device: Device) -> dict[str, Any]:
+    return call.settings | {
+        name: _core.Tensor(x.shape, (), x.dtype.name, device) for name, x in call.arrays.items()
+    }
+
+
+def _lower_check(context: Any, operand: Any, *, check: Callable[[Device], object]) -> list[Any]:
+    for platform in context.platforms or context.module_context.platforms:
+        check(dlpack_device(platform))
+    return [operand]
+
+
+# The identity. A traced array has no device until it is lowered, so only then can a call that has
+# no kernel raise UnsupportedError rather than fail inside XLA.
+_checked = Primitive("anyattn_check")
+_checked.def_impl(lambda x, check: x)
+_checked.def_abstract_eval(lambda x, check: x)
+batching.defvectorized(_checked)
+mlir.register_lowering(_checked, _lower_check)
+
+
+def result_shapes(call: Call) -> dict[str, Any]:
+    """Check the inputs, and describe the results."""
+    layouts = output_layouts(stand_ins(call, (CPU, 0)), call)
+    return {name: jax.ShapeDtypeStruct(tuple(x[0]), x[2]) for name, x in layouts.items()}
+
+
+def checked(call: Call) -> Call:
+    """Return the same call, to be planned in full when it is lowered."""
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in call.arrays.items()}
+    outline = call._replace(arrays=shapes)
+    q = _checked.bind(call.arrays["q"], check=lambda on: plan_call(stand_ins(outline, on), outline))
+    return call._replace(arrays=call.arrays | {"q": q})
+
+
+def custom_call(call: Call) -> dict[str, Any]:
+    """The handler finds its buffers through the attributes that are made here."""
+    results = result_shapes(call)
+    places = {f"{name}_operand": index for index, name in enumerate(call.arrays)}
+    places |= {f"{name}_result": index for index, name in enumerate(results)}
+    wide = {bool: np.bool_, int: np.int64, float: np.float64}
+    attributes = {name: wide[type(x)](x) for name, x in (call.settings | places).items()}
+    launch = jax.ffi.ffi_call(_TARGET, list(results.values()))
+    return dict(zip(results, launch(*call.arrays.values(), **attributes), strict=True))
+
+
+_register_handlers()

@@ -1,0 +1,114 @@
+"""PyTorch's autodiff.
+
+The formulas are registered twice: with the operators, for traced graphs, and as Functions, which
+`torch.func` needs and which spare an eager call the dispatcher.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from .. import _core
+from . import torch_ops
+from .base import GRADIENTS, Call
+from .torch_tensors import TENSORS
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def run(call: Call) -> dict[str, Any]:
+    """Run a call that has no `out=`, recording it if any input needs a gradient."""
+    if torch.compiler.is_compiling():
+        if not torch._C._are_functorch_transforms_active():
+            return torch_ops.dispatch(call)
+        from .torch_compiled_func import record as apply
+    elif _needs_gradient(call):
+        apply = record
+    else:
+        return _run_unrecorded(call)
+    names = call.results if call.is_backward else ("out", "lse")
+    return dict(zip(names, apply(call.is_backward, *torch_ops.flatten(call)), strict=True))
+
+
+def record(backward: bool, *arguments: Any) -> Any:
+    return (_Backward if backward else _Forward).apply(*arguments)
+
+
+def _needs_gradient(call: Call) -> bool:
+    # Under vmap a tensor hides whether it requires one.
+    return torch.is_grad_enabled() and (
+        torch._C._are_functorch_transforms_active()
+        or any(x.requires_grad for x in call.arrays.values())
+    )
+
+
+def is_traced(call: Call) -> bool:
+    """Whether anything is watching the operators, or a tensor has no memory of its own."""
+    return (
+        torch.compiler.is_compiling()
+        or any(type(x) not in _PLAIN for x in call.arrays.values())
+        or call.arrays["q"].is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _run_unrecorded(call: Call) -> dict[str, Any]:
+    return torch_ops.dispatch(call) if is_traced(call) else TENSORS.run(call)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+    call = torch_ops.forward_call(*inputs)
+    ctx.names, ctx.settings = (*call.arrays, "out", "lse"), call.settings
+    ctx.save_for_backward(*call.arrays.values(), *output)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
+    arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    arrays["dout"] = torch.zeros_like(arrays["out"]) if dout is None else dout
+    if dlse is not None:
+        arrays["dlse"] = dlse
+    needed = ctx.needs_input_grad
+    wanted = tuple(name for index, name in enumerate(GRADIENTS) if needed[index])
+    results = run(Call(arrays, ctx.settings, wanted))
+    return (*(results.get(name) for name in GRADIENTS), *[None] * (len(needed) - len(GRADIENTS)))
+
+
+def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
+    pass
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise _core.UnsupportedError(
+        "attention: there is no second derivative. Detach the first, or use the plain formula for "
+        "this term."
+    )
+
+
+class _Forward(torch.autograd.Function):
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Any, Any]:
+        results = _run_unrecorded(torch_ops.forward_call(*arguments))
+        return results["out"], results["lse"]
+
+
+class _Backward(torch.autograd.Function):
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save_nothing)
+    backward = staticmethod(_refuse_second_derivative)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Any, ...]:
+        return tuple(_run_unrecorded(torch_ops.backward_call(*arguments)).values())
+
+
+torch.library.register_autograd("anyattn::forward", _differentiate, setup_context=_save)
+torch.library.register_autograd("anyattn::backward", _refuse_second_derivative)

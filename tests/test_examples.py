@@ -1,0 +1,34 @@
+"""The examples run, and learn."""
+
+import fit_cupy
+import numpy as np
+import pytest
+
+
+def assert_same_curve(ours, theirs, backend):
+    assert ours[-1] < 0.05 * ours[0]
+    # On a GPU the two round to bfloat16 differently, which training amplifies.
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.05 if backend.on_gpu else 1e-3)
+
+
+@pytest.mark.parametrize("flags", [[], ["--compile"]], ids=["eager", "compiled"])
+def test_pytorch_transformer(torch_backend, flags):
+    import train_torch
+
+    assert_same_curve(*train_torch.main(["--device", torch_backend.device, *flags]), torch_backend)
+
+
+def test_jax_transformer(jax_backend):
+    import train_jax
+
+    device = "cuda" if jax_backend.on_gpu else "cpu"
+    assert_same_curve(*train_jax.main(["--device", device]), jax_backend)
+
+
+def test_cupy_fit(cupy_backend):
+    np.testing.assert_allclose(fit_cupy.main([]), fit_cupy.main(["--numpy"]), rtol=0.02)
+
+
+def test_the_fit_converges():
+    losses = fit_cupy.main(["--numpy"])
+    assert losses[-1] < 0.2 * losses[0]
