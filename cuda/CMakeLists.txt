@@ -24,7 +24,7 @@ foreach(arch IN LISTS cuda_archs)
   endif()
   anyattn_add_objects(anyattn_sm${arch}
     hopper/backward_bf16.cu hopper/backward_fp16.cu hopper/forward_bf16.cu hopper/forward_fp16.cu
-    portable/copy.cu portable/queue.cu portable/statistics.cu)
+    portable/copy.cu portable/queue.cu portable/statistics.cu portable/sums.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   target_include_directories(anyattn_sm${arch} PRIVATE .)
   # NDEBUG in every kind of build: one device assert makes ptxas serialise a kernel's wgmmas.

@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     for step in range(50):
         out, lse = anyattn.attention(q, k, v, return_lse=True, **options)
         dout = out - target  # the gradient of half the squared error
-        q -= 0.5 * anyattn.attention_backward(dout, q, k, v, out, lse, **options).q
+        q -= 0.1 * anyattn.attention_backward(dout, q, k, v, out, lse, **options).q
         losses.append(float((dout.astype("float32") ** 2).mean()))
         if step % 10 == 0:
             print(f"step {step:2}: mean squared error {losses[-1]:.5f}")

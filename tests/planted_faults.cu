@@ -13,18 +13,17 @@ template <ForwardShape>
 struct Config {};
 
 template <class>
-__global__ void forward(float* out, uint64_t a, uint64_t b) {
+__global__ void sweep(float* out, uint64_t a, uint64_t b) {
   float d[16] = {};  // too narrow for the shape
   ptx::wgmma_fence();
-  ptx::wgmma<bf16, ptx::RowPer::kOutputColumn>(d, a, b, false);
+  ptx::wgmma<bf16, ptx::RowPer::kOutputIndex>(d, a, b, false);
   printf("%d", threadIdx.x);  // serialises the products, and needs a stack
-  ptx::wgmma<bf16, ptx::RowPer::kOutputColumn>(d, a, b, true);
+  ptx::wgmma<bf16, ptx::RowPer::kOutputIndex>(d, a, b, true);
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();
   for (int i = 0; i < 16; ++i) out[i] = d[i];
 }
 
-template __global__ void forward<Config<ForwardShape{128, 128, 2, 128}>>(float*, uint64_t,
-                                                                         uint64_t);
+template __global__ void sweep<Config<ForwardShape{128, 128, 2, 128}>>(float*, uint64_t, uint64_t);
 
 }  // namespace anyattn::hopper

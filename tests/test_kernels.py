@@ -39,6 +39,45 @@ def test_more_tiles_than_workers(kernels, dim, queries):
         reference.assert_gradients_match(gradients, dout[some], *given, **sampled)
 
 
+LONG_CALLS = {
+    "plain": ({}, {}),
+    "one query": ({"queries": 1}, {}),
+    "causal, grouped": ({"queries": 777, "heads": 4, "kv_heads": 2}, {"causal": True}),
+    "one key head": ({"heads": 9, "kv_heads": 1, "batch": ()}, {"causal": True}),
+    "long, grouped": (
+        {"queries": 140, "keys": 3300, "heads": 16, "kv_heads": 2, "batch": ()},
+        {"causal": True},
+    ),
+    "window": ({"queries": 1601, "batch": ()}, {"window": (950, 101)}),
+    "lengths": ({}, {"q_lengths": [203, 0], "kv_lengths": [650, 1100], "causal": True}),
+    "no key for some": ({}, {"q_offset": [-90, 700], "causal": True}),
+    "many tiles": ({"queries": 130, "batch": (10,)}, {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(24, 32), (59, 59), (64, 64), (72, 72), (96, 88), (111, 128), (40, 128)]
+)
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_dq_added_up_in_memory(torch_cuda, name, dim, value_dim):
+    sizes, options = LONG_CALLS[name]
+    sizes = {"queries": 333, "keys": 1500, "dim": dim, "value_dim": value_dim} | sizes
+    q, k, v = inputs(torch_cuda.dtypes[dim % 16 == 0], **sizes)
+    if "q_lengths" in options:
+        q[0, 203:] = q[1] = k[0, 650:] = v[0, 650:] = np.nan
+    plan = anyattn.explain(*map(torch_cuda.put, (q, k, v)), backward=True, **options)
+    assert "atomic" in plan.kernel or (
+        plan.copies and q.shape[-2] > k.shape[-2]
+    )  # no room for sums
+    torch_cuda.check_both(q, k, v, **options)
+
+
+def test_dq_added_up_for_shared_and_packed_keys(torch_cuda):
+    q, k, v = inputs("bfloat16", 70, 1300, batch=(3,))
+    torch_cuda.check_both(q, k[:1], v[:1], causal=True, q_offset=[0, 600, 1290])
+    torch_cuda.check_both(q, k[0], v[0], cu_seqlens_k=[10, 700, 700, 1290])
+
+
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_very_unequal_packed_sequences(kernels, dim):
     random = np.random.default_rng(dim)
@@ -156,20 +195,24 @@ def test_results_round_to_nearest_even(kernels, dtype):
 @pytest.mark.parametrize(
     ("dim", "kv_heads"), [(32, 4), (59, 4), (64, 1), (96, 4), (111, 4), (128, 2), (256, 4)]
 )
-def test_repeats_are_bit_identical(kernels, dim, kv_heads):
-    length, repeats = (300, 1000) if kernels.on_gpu else (30, 3)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_repeats_are_bit_identical(kernels, dim, kv_heads, deterministic):
+    queries, keys, repeats = (300, 1200, 1000) if kernels.on_gpu else (30, 30, 3)
     given = [
-        kernels.put(x) for x in inputs(kernels.dtype, length, None, 4, kv_heads, dim, batch=(60,))
+        kernels.put(x) for x in inputs(kernels.dtype, queries, keys, 4, kv_heads, dim, batch=(60,))
     ]
+    options = {"causal": True, "deterministic": deterministic}
 
     def both_passes():
-        results = anyattn.attention(*given, causal=True, return_lse=True)
-        options = {"causal": True, "deterministic": True}
-        return *results, *anyattn.attention_backward(given[0], *given, *results, **options)[:3]
+        results = anyattn.attention(*given, return_lse=True, **options)
+        return *anyattn.attention_backward(given[0], *given, *results, **options)[:3], *results
 
-    first, differences = both_passes(), 0
+    (first_dq, *first), differences = both_passes(), 0
+    slack = 0 if deterministic else abs(first_dq) / 64 + 1e-4  # for the order of its sum
     for _ in range(repeats):
-        differences += sum((a != b).any() for a, b in zip(first, both_passes(), strict=True))
+        dq, *others = both_passes()
+        differences += (~(abs(dq - first_dq) <= slack)).sum()
+        differences += sum((a != b).any() for a, b in zip(first, others, strict=True))
     assert int(differences) == 0
 
 
@@ -204,7 +247,7 @@ def test_any_shape_layout_and_options(kernels, data):
     given = inputs(
         draw(st.sampled_from(kernels.dtypes)),
         draw(length),
-        draw(length),
+        draw(length | st.integers(520, 1300) if kernels.on_gpu else length),
         kv_heads * draw(st.integers(1, 3)),
         kv_heads,
         draw(size),

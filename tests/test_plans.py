@@ -69,6 +69,18 @@ def test_backward_workspace_is_linear_and_within_twice_the_gradients(dim, heads,
 
 
 @needs_hopper_kernels
+def test_dq_is_added_up_in_memory_only_where_that_is_allowed_and_pays():
+    def is_atomic(**call):
+        return "atomic" in plan(**{"length": 4096} | call, backward=True).kernel
+
+    assert is_atomic(dim=128, causal=True)
+    assert not is_atomic(deterministic=True)
+    assert not is_atomic(length=256)
+    assert not is_atomic(window=(100, 0))
+    assert not is_atomic(kv_starts=5)
+
+
+@needs_hopper_kernels
 def test_a_broadcast_input_is_copied_once():
     q = np.empty((50, 8, 1, 59), np.float16)
     k = np.broadcast_to(np.empty((1, 1000, 1, 59), np.float16), (50, 1000, 1, 59))

@@ -84,7 +84,7 @@ def test_many_tiny_packed_sequences(torch_backend):
     some = [torch_backend.get(x.view_as(q)[7::9999]) for x in (*found, q, q, k, v)]
     reference.assert_gradients_match(some[:3], *some[3:], causal=True)
     assert not any(x.isnan().any() for x in found)
-    assert anyattn.explain(*packed, backward=True, **options).workspace_bytes < q.nbytes
+    assert anyattn.explain(*packed, backward=True, **options).workspace_bytes < 4 * q.nbytes
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(80_000, 16, 16), (65_536, 1, 40)])

@@ -44,8 +44,15 @@ def report_faults(report: str) -> Iterator[str]:
 
 def expected_widths(kernel: str) -> set[int] | None:
     """Return the N of each 64 x N x 16 product that a kernel must have, from its demangled name."""
-    shape = re.search(r"hopper::forward<.*?ForwardShape\{(\d+), (\d+), (\d+), (\d+)", kernel)
-    return {int(shape[2]), int(shape[4])} if shape else None  # P V, and Q K^T
+    if shape := re.search(r"ForwardShape\{(\d+), (\d+), (\d+), (\d+)", kernel):
+        return {int(shape[2]), int(shape[4])}  # P V, and Q K^T
+    pattern = r"Backward<\w+, (\d+), (\d+), \S+Gradients\)(\d), \S+Shape\{\d+, (\d+)"
+    if shape := re.search(pattern, kernel):
+        dim, value_dim, gradients, columns = map(int, shape.groups())
+        # In the order of `Gradients`: Q, KV, K, V, QKV.
+        results = [{dim}, {dim, value_dim}, {dim}, {value_dim}, {dim, value_dim, min(dim, 64)}]
+        return {columns} | results[gradients]
+    return None
 
 
 def sass_faults(sass: str) -> Iterator[str]:

@@ -83,7 +83,7 @@ void execute(const Workload& workload, const Decision& decision, const Device& d
     for (const Staging& staging : stagings) {  // a later launch's sum replaces this one
       if (staging.role != Role::kSum) continue;
       memory.copy({kernels.*staging.operand, callers.*staging.operand, staging.extents,
-                   decision.keys.splits},
+                   decision.keys.parts},
                   device.index, context);
     }
   }

@@ -26,9 +26,10 @@ struct Schedule {
   /// Heads are interleaved, longest tile first, while their columns add up to no more than this,
   /// which L2 can hold. 0 where tiles have one length.
   int64_t cached_columns = 0;
-  /// Key side: the tiles into which the query heads that read a key head are divided. Each adds
-  /// into a head of its own in dk and dv.
+  /// Key side: the tiles into which the query heads that read a key head are divided.
   int64_t splits = 1;
+  /// The float32 heads of dk and dv that those add into: one each, or one for all.
+  int64_t parts = 1;
 };
 
 /// A GPU's queue: this header, then for a packed side the table.
@@ -71,6 +72,8 @@ struct Kernel {
   int64_t shared_bytes = 0;
   bool needs_tensor_maps = false;  ///< Then q, k, v and dout are copied unless they fit one
   bool needs_statistics = false;
+  /// Whether the key side's sweep adds dq up in `dq_sums`, in an order that varies.
+  bool adds_dq = false;
   void (*launch)(const Launch&) = nullptr;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "core/require.h"
 #include "core/tensor.h"
@@ -15,6 +16,10 @@ constexpr int64_t kMostGpuTiles = std::numeric_limits<int32_t>::max();
 constexpr double kFlopsPerThread = 2e6;
 /// A split of the key side should stream at least this many queries, to be worth its sum.
 constexpr int64_t kQueriesPerSplit = 512;
+/// Until a query sees this many keys for each of its columns, recomputing the scores costs less
+/// than adding dq up in memory.
+constexpr double kKeysToAddDq = 8;
+constexpr double kKeysToSplitForCache = 3000;
 
 /// Why a kernel cannot serve, from the farthest miss to the nearest.
 enum class Obstacle : uint8_t { kTarget, kDType, kHeadSize, kSharedMemory, kNone };
@@ -111,14 +116,55 @@ double estimate_time(const Kernel& kernel, const Problem& p, const Device& devic
   return waves * tile_rows * keys / kernel.speed;
 }
 
-/// The first kernel that fits sets the target and the head sizes. Its peers differ in their tiles.
-const Kernel& choose_kernel(const Problem& p, const Device& device, std::span<const Kernel> table) {
+/// The most workspace that the backward pass should choose to use: twice its gradients' size in
+/// float32.
+double workspace_allowance(const Problem& p) {
+  const auto elements = [&](Side side, const Operand& gradient, int64_t per_token) {
+    const bool of_queries = side == Side::kQueries;
+    const int64_t sequences =
+        p.packed(side) ? 1
+                       : p.batch.product() / std::max<int64_t>(p.sharers(gradient).product(), 1);
+    return static_cast<double>(sequences * (of_queries ? p.queries : p.keys)) *
+           static_cast<double>(per_token);
+  };
+  return 2 * sizeof(float) *
+         (elements(Side::kQueries, {}, p.heads * p.dim) +
+          elements(Side::kKeys, p.dk, p.kv_heads * p.dim) +
+          elements(Side::kKeys, p.dv, p.kv_heads * p.value_dim));
+}
+
+double workspace_bytes(const Workload& workload, const Kernel& kernel, int64_t splits,
+                       int64_t parts) {
+  return static_cast<double>(
+      lay_out_workspace(workload, kernel, {}, {.splits = splits, .parts = parts}).bytes);
+}
+
+/// Whether a kernel that adds dq up is allowed, and worth it. It multiplies whole tiles of keys by
+/// dS, so it cannot have padding, which may be NaN, before them; and its sums need sequences
+/// that start on a multiple of kSumRows.
+bool should_add_dq(const Workload& workload, const Kernel& kernel) {
+  const Problem& p = workload.problem;
+  const bool all_wanted =
+      p.dq.present && p.dk.present && p.dv.present && p.sharers(p.dk) == p.sharers(p.dv);
+  return all_wanted && !p.deterministic && !p.kv_starts.present && !p.packed(Side::kQueries) &&
+         typical_keys(p) >= kKeysToAddDq * kernel.max_dim &&
+         workspace_bytes(workload, kernel, p.group_size() > 1 ? 2 : 1, 1) <= workspace_allowance(p);
+}
+
+/// The first kernel that fits sets the target, the method and the head sizes. Its peers differ in
+/// their tiles.
+const Kernel& choose_kernel(const Workload& workload, const Device& device,
+                            std::span<const Kernel> table) {
+  const Problem& p = workload.problem;
+  const auto kind = [](const Kernel& kernel) {
+    return std::tie(kernel.target, kernel.adds_dq, kernel.max_dim, kernel.max_value_dim);
+  };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {
     if (find_obstacle(kernel, p, device) != Obstacle::kNone) continue;
-    if (best == nullptr || (kernel.target == best->target && kernel.max_dim == best->max_dim &&
-                            kernel.max_value_dim == best->max_value_dim &&
-                            estimate_time(kernel, p, device) < estimate_time(*best, p, device))) {
+    if (best == nullptr ? !kernel.adds_dq || should_add_dq(workload, kernel)
+                        : kind(kernel) == kind(*best) &&
+                              estimate_time(kernel, p, device) < estimate_time(*best, p, device)) {
       best = &kernel;
     }
   }
@@ -137,23 +183,22 @@ int thread_count(const Kernel& kernel, const Problem& p, const Device& device) {
   return static_cast<int>(std::max(1.0, std::min(most, flops / kFlopsPerThread)));
 }
 
-/// The float32 copies of dk and dv that fit beside the rest of the workspace, if the whole may be
-/// twice as large as the gradients would be in float32.
+/// The float32 copies of dk and dv that fit beside the rest of the workspace.
 int64_t affordable_splits(const Workload& workload, const Kernel& kernel) {
-  const Problem& p = workload.problem;
-  const auto bytes_with = [&](int64_t splits) {
-    return static_cast<double>(lay_out_workspace(workload, kernel, {}, {.splits = splits}).bytes);
-  };
-  const double each = bytes_with(3) - bytes_with(2);
-  const double in_dq = 4.0 * static_cast<double>(p.packed(Side::kQueries) ? 1 : p.batch.product()) *
-                       p.queries * static_cast<double>(p.heads) * p.dim;
-  const double allowed = 1.95 * (in_dq + each);  // the rest is for padding
-  return static_cast<int64_t>(clamp((allowed - bytes_with(2)) / std::max(each, 1.0) + 2, 1.0, 1e9));
+  const double two = workspace_bytes(workload, kernel, 2, 2);
+  const double each = workspace_bytes(workload, kernel, 3, 3) - two;
+  const double spare = 0.99 * workspace_allowance(workload.problem) - two;  // less, for padding
+  return static_cast<int64_t>(clamp(2 + spare / std::max(each, 1.0), 1.0, 1e9));
+}
+
+/// Whether splits may add into the same sums, in an order that varies.
+bool splits_share_sums(const Kernel& kernel, const Problem& p) {
+  return kernel.adds_dq && p.group_size() > 1;
 }
 
 /// A tile of keys sums over every query head that reads it, its sources. With few key heads that
-/// leaves too few tiles to fill the GPU, so the sources are split, at the price of a float32 copy
-/// of dk and dv for each split.
+/// leaves too few tiles to fill the GPU, so the sources are split, at the price of float32 sums
+/// for dk and dv.
 int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
                       const Device& device) {
   const Problem& p = workload.problem;
@@ -161,9 +206,13 @@ int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t ti
   const int64_t sharers = std::min(p.sharers(p.dk.present ? p.dk : p.dv).product(),
                                    p.sharers(p.dv.present ? p.dv : p.dk).product());
   const int64_t sources = sharers * p.group_size();
+  const bool shared = splits_share_sums(kernel, p);
+  // Unequal tiles drift apart, and several heads' queries and dq do not fit in L2 together.
+  if (shared && !tiles_are_equal(p) && typical_keys(p) >= kKeysToSplitForCache)
+    return p.group_size();
   if (tiles == 0 || tiles >= wanted_tiles || sources <= 1) return 1;
-  const int64_t most = std::min(
-      {sources, affordable_splits(workload, kernel), sources * p.queries / kQueriesPerSplit});
+  const int64_t most = std::min({sources, shared ? sources : affordable_splits(workload, kernel),
+                                 sources * p.queries / kQueriesPerSplit});
   const int64_t enough = ceil_div(wanted_tiles, tiles);
   for (int64_t even = enough; even <= std::min(most, 2 * enough); ++even) {
     if (sources % even == 0) return even;
@@ -182,6 +231,7 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
   const int64_t per_head = tiles_per_head(p, side, alone.owners(side), rows);
   int64_t tiles = per_head * (of_queries ? p.heads : p.kv_heads);
   if (!of_queries) schedule.splits = choose_splits(workload, kernel, tiles, device);
+  schedule.parts = splits_share_sums(kernel, p) ? 1 : schedule.splits;
   tiles *= schedule.splits;
   require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ", rows,
           " tokens; on a GPU the limit is 2^31 - 1. Split the batch.");
@@ -192,7 +242,8 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
   if (!tiles_are_equal(p)) {
     // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
     // through as well, so the columns get a third of it.
-    const int64_t column_bytes = size_of(p.q.dtype) * (p.dim + p.value_dim);
+    const int64_t column_bytes = size_of(p.q.dtype) * (p.dim + p.value_dim) +
+                                 (kernel.adds_dq ? size_of(DType::kFloat32) * p.dim : 0);
     const int64_t heads_read = of_queries ? 1 : ceil_div(p.group_size(), schedule.splits);
     schedule.cached_columns =
         std::max<int64_t>(device.cache_bytes / 3 / column_bytes / heads_read, 1);
@@ -204,7 +255,7 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
 
 Decision decide(const Workload& workload, const Device& device, std::span<const Kernel> table) {
   const Problem& p = workload.problem;
-  const Kernel& kernel = choose_kernel(p, device, table);
+  const Kernel& kernel = choose_kernel(workload, device, table);
   Decision decision{&kernel, {kernel.tile}, {kernel.key_tile}};
   if (workload.launches() == 0) return decision;
 

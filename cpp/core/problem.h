@@ -34,6 +34,9 @@ struct Problem {
   /// two more sequences, numbered after the others, that are all padding.
   static constexpr int64_t kGaps = 2;
 
+  /// `dq_sums` is padded to whole pieces of this size.
+  static constexpr int kSumRows = 16, kSumColumns = 8;
+
   Pass pass = Pass::kForward;
   Batch batch;  ///< With a packed side, only the inner axis is used
   int64_t heads = 0;
@@ -46,6 +49,7 @@ struct Problem {
   Operand q, k, v, out, lse;
   Operand dout, dlse, dq, dk, dv;
   Operand statistics;  ///< Workspace, for a kernel that asks for it: four floats for each query
+  Operand dq_sums;     ///< Likewise: dq in float32, while many blocks add to it
   Operand q_offsets;   ///< Replaces `q_offset` when present
   Operand q_lengths, kv_lengths, kv_starts;
   Operand cu_seqlens_q, cu_seqlens_k;  ///< Indexed as tokens
@@ -54,6 +58,7 @@ struct Problem {
   bool has_q_offset = false;  ///< Otherwise each sequence's last query lines up with its last key
   int64_t q_offset = 0;
   Reach reach;
+  bool deterministic = false;
 
   /// The query heads that share a key head.
   [[nodiscard]] ANYATTN_INLINE int64_t group_size() const {
@@ -125,6 +130,15 @@ struct Problem {
   [[nodiscard]] Extents v_extents() const { return {batch, keys, kv_heads, value_dim}; }
   [[nodiscard]] Extents out_extents() const { return {batch, queries, heads, value_dim}; }
 
+  /// A row for each query of each head. Unlike the above, it counts a packed q's rows once.
+  [[nodiscard]] Extents each_query(int64_t columns) const {
+    return {packed(Side::kQueries) ? Batch{1, 1} : batch, queries, heads, columns};
+  }
+
+  [[nodiscard]] Extents dq_sums_extents() const {
+    return {batch, round_up<int64_t>(queries, kSumRows), heads, round_up(dim, kSumColumns)};
+  }
+
   bool operator==(const Problem&) const = default;
 
  private:
@@ -136,11 +150,23 @@ struct Problem {
 using Member = Operand Problem::*;
 
 /// Every operand, for code that treats them alike.
-inline constexpr std::array kOperands = {
-    &Problem::q,           &Problem::k,          &Problem::v,          &Problem::out,
-    &Problem::lse,         &Problem::dout,       &Problem::dlse,       &Problem::dq,
-    &Problem::dk,          &Problem::dv,         &Problem::statistics, &Problem::q_offsets,
-    &Problem::q_lengths,   &Problem::kv_lengths, &Problem::kv_starts,  &Problem::cu_seqlens_q,
-    &Problem::cu_seqlens_k};
+inline constexpr std::array kOperands = {&Problem::q,
+                                         &Problem::k,
+                                         &Problem::v,
+                                         &Problem::out,
+                                         &Problem::lse,
+                                         &Problem::dout,
+                                         &Problem::dlse,
+                                         &Problem::dq,
+                                         &Problem::dk,
+                                         &Problem::dv,
+                                         &Problem::statistics,
+                                         &Problem::q_offsets,
+                                         &Problem::q_lengths,
+                                         &Problem::kv_lengths,
+                                         &Problem::kv_starts,
+                                         &Problem::cu_seqlens_q,
+                                         &Problem::cu_seqlens_k,
+                                         &Problem::dq_sums};
 
 }  // namespace anyattn::core

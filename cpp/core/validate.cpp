@@ -63,6 +63,7 @@ class Builder {
     const Options& options = in.options;
     const auto* q_offset = std::get_if<int64_t>(&options.q_offset);
     p.scale = options.scale.value_or(1 / std::sqrt(p.dim));
+    p.deterministic = options.deterministic;
     p.has_q_offset = q_offset != nullptr;
     p.q_offset = p.has_q_offset ? *q_offset : 0;
     p.reach = {.left = options.window.left.value_or(Reach::kUnlimited),
@@ -130,7 +131,9 @@ class Builder {
   /// `tensor`'s batch axes come before its last `trailing` ones, and line up from the right.
   void bind(Member operand, const Tensor& tensor, Access access, int trailing, Strides strides) {
     bound_.push_back(tensor);
-    if (tensor.data() == nullptr && !tensor.empty()) workload_.lacks_memory = tensor.name();
+    if (tensor.data() == nullptr && !tensor.empty() && workload_.lacks_memory == nullptr) {
+      workload_.lacks_memory = tensor.name();
+    }
     if (access == Access::kWrite && tensor.empty()) return;  // nothing to write
     workload_.problem.*operand = {tensor.data(), strides, tensor.dtype().value_or(DType{}), true};
     auto axis = axes_.rbegin();

@@ -71,21 +71,21 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
   const Problem& p = workload.problem;
   Workspace workspace{.stagings = copies_needed(workload, kernel)};
 
-  if (kernel.needs_statistics) {
+  const auto add_scratch = [&](const char* name, Member member, const Extents& extents) {
     const int64_t per_sequence = p.packed(Side::kQueries) ? 0 : 1;
     const Operand like{.strides = {{per_sequence, per_sequence}, 1, 1}};
-    const Extents extents{p.batch, p.queries, p.heads, 4};
     workspace.stagings.push_back(
-        stage({Role::kScratch, "statistics", &Problem::statistics, DType::kFloat32, extents}, like,
-              workload));
-  }
+        stage({Role::kScratch, name, member, DType::kFloat32, extents}, like, workload));
+  };
+  if (kernel.needs_statistics) add_scratch("statistics", &Problem::statistics, p.each_query(4));
+  if (kernel.adds_dq) add_scratch("dq_sums", &Problem::dq_sums, p.dq_sums_extents());
 
   const auto consider_sum = [&](const char* name, Member member, const Extents& extents) {
     const bool across_launches = std::ranges::any_of(
         workload.loops, [&](const BatchAxis& loop) { return loop.strides[index_of(member)] == 0; });
     if (!(p.*member).present || (keys.splits == 1 && !across_launches)) return;
     workspace.stagings.push_back(
-        stage({Role::kSum, name, member, p.lse.dtype, extents}, p.*member, workload, keys.splits));
+        stage({Role::kSum, name, member, p.lse.dtype, extents}, p.*member, workload, keys.parts));
   };
   consider_sum("dk", &Problem::dk, p.k_extents());
   consider_sum("dv", &Problem::dv, p.v_extents());

@@ -14,6 +14,7 @@ namespace anyattn::attention {
 template <core::Side kSide, int kRows>
 class WorkQueue {
   static constexpr bool kOfKeys = kSide == core::Side::kKeys;
+  static constexpr uint32_t kTilesToBalance = 2;  // for each block
 
  public:
   /// A tile, before its sequence's lengths are known.
@@ -35,6 +36,7 @@ class WorkQueue {
     cached_columns_ = schedule.cached_columns;
     group_size_ = p.group_size();
     splits_ = schedule.splits;
+    shared_sums_ = schedule.parts == 1;
     sharers_inner_ = p.sharers(kSide).inner > 0 ? p.sharers(kSide).inner : 1;
     sources_ = p.sharers(kSide).product() * group_size_;
     last_is_longest_ =
@@ -79,7 +81,7 @@ class WorkQueue {
     const uint32_t sharer = kOfKeys ? sources.begin / group_size_ : 0;
     work.batch_outer = place.owner / owners_inner_ + sharer / sharers_inner_;
     work.batch_inner = place.owner % owners_inner_ + sharer % sharers_inner_;
-    work.result_head = place.head;
+    work.result_head = kOfKeys && shared_sums_ ? place.head / splits_ : place.head;
     if constexpr (kOfKeys) {
       const int in_group = sources.begin % group_size_;
       work.row_head = place.head / splits_;
@@ -108,13 +110,18 @@ class WorkQueue {
   ANYATTN_DEVICE Place order(uint32_t index, uint32_t heads, uint32_t tiles,
                              uint32_t columns) const {
     const uint32_t cached = min(max(cached_columns_ / max(columns, 1U), 1U), heads);
-    const uint32_t full_group = cached_columns_ == 0 ? 1
-                                : kOfKeys ? cached
-                                          : min(cached, heads / group_size_) * group_size_;
-    // Groups are counted from the end, so that a short one comes first and not last.
+    const uint32_t unit = kOfKeys ? 1 : group_size_;  // heads that read the same columns
+    const uint32_t full_group = cached_columns_ == 0 ? 1 : min(cached, heads / unit) * unit;
+    // The last group has tiles enough for the short ones to make up for the long.
+    const uint32_t balanced =
+        cached_columns_ == 0 ? 1 : (kTilesToBalance * gridDim.x / tiles / unit + 1) * unit;
+    const uint32_t last_group = min(max(full_group, balanced), heads);
+    // Groups are counted from the end, so that a short one comes first.
     const uint32_t remaining = heads * tiles - 1 - index;
-    const uint32_t later_heads = remaining / (full_group * tiles) * full_group;
-    const uint32_t group = min(full_group, heads - later_heads);
+    const bool in_last = remaining < last_group * tiles;
+    const uint32_t later_heads =
+        in_last ? 0 : last_group + (remaining / tiles - last_group) / full_group * full_group;
+    const uint32_t group = in_last ? last_group : min(full_group, heads - later_heads);
     const uint32_t within = remaining - later_heads * tiles;
     return {0, heads - 1 - later_heads - within % group,
             last_is_longest_ ? within / group : tiles - 1 - within / group};
@@ -123,7 +130,7 @@ class WorkQueue {
   core::QueueHeader* header_;
   uint32_t heads_, all_heads_, owners_inner_, tiles_per_head_, cached_columns_;
   uint32_t group_size_, splits_, sharers_inner_, sources_;
-  bool last_is_longest_;
+  bool last_is_longest_, shared_sums_;
 };
 
 }  // namespace anyattn::attention

@@ -44,8 +44,7 @@ struct Rows {
     }
   }
 
-  /// Adds to float32 rows that are aligned and padded. Nothing else adds to them meanwhile; the
-  /// atomic only saves waiting for the old values.
+  /// Adds to float32 rows that are aligned and padded.
   template <int kColumns>
   ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& values, int columns) const {
     for_each_pair<float>(values, columns, [](float* to, float first, float second) {

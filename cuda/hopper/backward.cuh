@@ -1,15 +1,17 @@
-// The backward pass on Hopper: one sweep for dQ, and its mirror image for dK and dV.
+// The backward pass on Hopper. A sweep holds a tile of one side's rows, streams the other side's
+// past it, and recomputes the scores. As in the forward pass, the warpgroups take turns on the
+// tensor cores.
 //
-// Each sweep holds a tile of its own side's rows, streams the other side's past it, and recomputes
-// the scores. That is seven products where adding dQ up through memory would take five, but each
-// result has one writer, so there are no atomics and no float32 scratch, and every run gives the
-// same bits. As in the forward pass, the warpgroups take turns on the tensor cores.
+// The keys' sweep gives dK and dV. Either it also adds dQ up through memory, five products in all,
+// or its mirror image gives dQ. That is seven products, but each result has one writer, so there is
+// no float32 scratch and every run gives the same bits.
 #pragma once
 
 #include <cstdint>
 
 #include "attention/mask.cuh"
 #include "hopper/backward_config.cuh"
+#include "hopper/dq_adder.cuh"
 
 namespace anyattn::hopper {
 
@@ -31,7 +33,7 @@ class BackwardLoader {
       const auto place = p_.queue.locate(ticket, p_.problem);
       Span sources = p_.queue.sources(place);
       do {
-        const Work& work = works.push(p_.queue.work(place, sources, p_.problem));
+        const Work& work = works.push(aligned(p_.queue.work(place, sources, p_.problem)));
         if (!work.columns.empty()) load(work);
         sources.begin += work.column_heads.size();
       } while (!sources.empty());
@@ -40,6 +42,12 @@ class BackwardLoader {
   }
 
  private:
+  /// dQ is added in whole pieces, so blocks must start where those do.
+  ANYATTN_DEVICE static Work aligned(Work work) {
+    if (Config::kAddsDq && !work.columns.empty()) work.columns.begin &= -attention::SumPiece::kRows;
+    return work;
+  }
+
   ANYATTN_DEVICE void load(const Work& work) {
     const attention::Blocks<Config::kColumns> blocks{work.columns};
     bool first = true;
@@ -47,8 +55,12 @@ class BackwardLoader {
     for (int block = blocks.count() - 1; block >= 0; --block) {
 #pragma unroll 1
       for (int head = work.column_heads.begin; head < work.column_heads.end; ++head) {
-        push<Config::kOfKeys>(columns_, p_.columns, shared_.statistics,
-                              work.corner_of_columns(blocks.start_of(block), head));
+        const tile::Corner at = work.corner_of_columns(blocks.start_of(block), head);
+        if constexpr (Config::kAddsDq) {
+          shared_.dq_blocks[columns_.count() % Config::kDqSteps] = {
+              attention::first_piece(p_.problem.dq_sums, at.batch, at.token, at.head), at.rows};
+        }
+        push<Config::kOfKeys>(columns_, p_.columns, shared_.statistics, at);
         if (first) load_rows(work);  // second, since their buffers may still be in use
         first = false;
       }
@@ -93,7 +105,8 @@ class BackwardWarp {
   using Scores = tile::Accumulator<Config::kColumns>;
   using Operand = tile::Fragment<T, Config::kColumns>;
   using ColumnTiles = typename Config::ColumnTiles;
-  static constexpr bool kSlopes = Config::kSlopes, kValues = Config::kValues;
+  static constexpr bool kSlopes = Config::kSlopes, kValues = Config::kValues,
+                        kAddsDq = Config::kAddsDq;
 
   struct RowFragments {
     tile::Fragment<T, Config::kDim> scored;
@@ -101,15 +114,21 @@ class BackwardWarp {
   };
 
  public:
+  /// The accumulators are the caller's variables: as members they would make this object too large
+  /// for the compiler to keep in registers.
   ANYATTN_DEVICE BackwardWarp(const typename Config::Params& p, typename Config::Shared& shared,
-                              int warp)
+                              int warp, tile::Accumulator<Config::kDim>& d_scored,
+                              tile::Accumulator<Config::kValueDim>& dv)
       : p_(p),
         shared_(shared),
         warp_(warp),
         works_(shared.work, shared.work_barriers),
         rows_(shared.rows[group()], shared.row_barriers[group()]),
         columns_(shared.columns, shared.column_barriers),
-        turns_(group()) {}
+        turns_(group()),
+        dq_(p, shared, warp),
+        d_scored_(d_scored),
+        dv_(dv) {}
 
   ANYATTN_DEVICE void run() {
     while (!ptx::uniform(works_.wait().rows.empty())) {
@@ -125,7 +144,7 @@ class BackwardWarp {
       __syncwarp();
       works_.release();
     }
-    Config::Outbox::drain();
+    ptx::wait_for_tma_stores();
   }
 
  private:
@@ -133,17 +152,18 @@ class BackwardWarp {
   ANYATTN_DEVICE int first_row() const { return warp_ % tile::kGroupWarps * tile::kWarpRows; }
 
   /// Goes through the tile's steps, a block of one head each, and takes those that this warpgroup
-  /// sees.
+  /// sees. For dQ both take them all.
   ANYATTN_DEVICE void sweep(const Work& work) {
     const Blocks blocks{work.columns};
-    const Span seen = work.band.seen_by_any(work.share(group(), tile::kGroupRows));
+    const Span seen =
+        kAddsDq ? work.columns : work.band.seen_by_any(work.share(group(), tile::kGroupRows));
     const int heads = Config::kOfKeys ? ptx::uniform(work.column_heads.size()) : 1;
     const int count = ptx::uniform(blocks.count());
-    if (ptx::uniform(seen.empty())) {
+    if (!kAddsDq && ptx::uniform(seen.empty())) {
       rows_.skip();
       return pass_over(count * heads);
     }
-    const Span mine = attention::uniform(blocks.touching(seen));
+    const Span mine = kAddsDq ? Span{0, count} : attention::uniform(blocks.touching(seen));
     pass_over((count - mine.end) * heads);
     const auto& rows = rows_.wait();
     if constexpr (Config::kRowsInRegisters) {
@@ -182,11 +202,12 @@ class BackwardWarp {
       tile::finish<kSlopes ? 1 : 0>(scores);
       attention::to_weights(scores, p_.scale.log2, statistics);
       if constexpr (kSlopes) tile::finish(slopes);
-      if (!Config::kRowsInRegisters && steps == 1) rows_.release();
-      if (!plain.contains(block)) hide(work, block, scores, slopes);
+      if (!kAddsDq && !Config::kRowsInRegisters && steps == 1) rows_.release();
       if constexpr (kSlopes) attention::to_slopes(slopes, scores, statistics);
+      if (!plain.contains(block)) hide(work, block, scores, slopes);
       if constexpr (kSlopes) ds.set(slopes);
       if constexpr (kValues) p.set(scores);
+      if constexpr (kAddsDq) dq_.share(ds);
     };
     const auto finish_step = [&] {
       if constexpr (Config::kOfKeys) {
@@ -203,13 +224,14 @@ class BackwardWarp {
     if constexpr (kSlopes) tile::start_times_transposed(slopes, rows.paired, first.paired);
     turns_.pass();
     finish_step();
-    if (Config::kRowsInRegisters) rows_.release();
+    if (!kAddsDq && Config::kRowsInRegisters) rows_.release();
 
     // Each of the last step's products frees the registers that one of this step's needs.
     while (--steps > 0) {
       const ColumnTiles& coming = columns_.next().wait();
+      const auto addition = dq_.prepare();
       turns_.take();
-      start_gradients(p, ds);
+      start_gradients(p, ds, addition);
       if constexpr (kSlopes && kValues) tile::finish<1>(dv_);
       tile::start_times_transposed(scores, rows.scored, coming.scored);  // S
       if constexpr (!kSlopes) turns_.pass();
@@ -218,15 +240,41 @@ class BackwardWarp {
         tile::start_times_transposed(slopes, rows.paired, coming.paired);  // dP
         turns_.pass();
       }
+      addition.send();
       finish_step();
     }
-    start_gradients(p, ds);
+    const auto addition = dq_.prepare();
+    start_gradients(p, ds, addition);
+    addition.send();
     finish_gradients<0>();
+    if constexpr (kAddsDq) add_last_dq();
   }
 
-  ANYATTN_DEVICE void start_gradients(Operand& p, Operand& ds) {
-    if constexpr (kValues) tile::start_add_times(dv_, p, columns_.front().paired);
-    if constexpr (kSlopes) tile::start_add_times(d_scored_, ds, columns_.front().scored);
+  ANYATTN_DEVICE void add_last_dq() {
+    const auto addition = dq_.prepare(1);
+    typename DqAdder<Config>::Half dq;
+    dq_.start(dq);
+    tile::finish(dq);
+    dq_.release(), dq_.end(), rows_.release();
+    addition.add(dq);
+    addition.send();
+  }
+
+  template <class Addition>
+  ANYATTN_DEVICE void start_gradients(Operand& p, Operand& ds, const Addition& addition) {
+    const ColumnTiles& columns = columns_.front();
+    if constexpr (kAddsDq) {
+      typename DqAdder<Config>::Half dq;
+      dq_.start(dq);
+      tile::start_add_times(dv_, p, columns.paired);
+      tile::finish<1>(dq);
+      addition.add(dq);  // while dV runs: starting dK would hold the warp until that ends
+      tile::start_add_times(d_scored_, ds, columns.scored);
+      dq_.release();
+    } else {
+      if constexpr (kValues) tile::start_add_times(dv_, p, columns.paired);
+      if constexpr (kSlopes) tile::start_add_times(d_scored_, ds, columns.scored);
+    }
   }
 
   template <int kLater>
@@ -244,7 +292,7 @@ class BackwardWarp {
                                    : Span{});
   }
 
-  /// Zeroes dP too, since a row of padding may have made it NaN.
+  /// Zeroes dS as well as P, since padding may have made dP or delta NaN.
   ANYATTN_DEVICE void hide(const Work& work, int block, Scores& weights, Scores& slopes) const {
     const core::Band band = work.band;
     const uint32_t first = work.share(warp_, tile::kWarpRows).begin;
@@ -269,10 +317,11 @@ class BackwardWarp {
     const core::Operand& d_scored = Config::kOfKeys ? problem.dk : problem.dq;
     if (kSlopes && d_scored.present) {
       d_scored_.scale_rows({p_.scale.plain, p_.scale.plain});
-      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at, shared_.out[warp_]);
+      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at,
+                                        shared_.out[warp_].box);
     }
     if (kValues && problem.dv.present) {
-      p_.dv.template store<kPass>(dv_, problem.dv, problem.value_dim, at, shared_.out[warp_]);
+      p_.dv.template store<kPass>(dv_, problem.dv, problem.value_dim, at, shared_.out[warp_].box);
     }
   }
 
@@ -283,8 +332,9 @@ class BackwardWarp {
   tile::Ring<typename Config::RowTiles, Config::kRowStages> rows_;
   tile::Ring<ColumnTiles, Config::kStages> columns_;
   tile::Turns<Config::kGroups> turns_;
-  tile::Accumulator<Config::kDim> d_scored_;  // dQ or dK
-  tile::Accumulator<Config::kValueDim> dv_;
+  std::conditional_t<kAddsDq, DqAdder<Config>, NoDqAdder> dq_;
+  tile::Accumulator<Config::kDim>& d_scored_;  // dQ or dK
+  tile::Accumulator<Config::kValueDim>& dv_;
 };
 
 template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape>
@@ -297,7 +347,9 @@ template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape 
 ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape>::compute(const Params& p,
                                                                               Shared& shared,
                                                                               int warp) {
-  BackwardWarp<Backward>(p, shared, warp).run();
+  tile::Accumulator<kDim> d_scored;
+  tile::Accumulator<kValueDim> dv;
+  BackwardWarp<Backward>(p, shared, warp, d_scored, dv).run();
 }
 
 }  // namespace anyattn::hopper

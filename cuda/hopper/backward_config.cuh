@@ -4,12 +4,13 @@
 #include <type_traits>
 
 #include "attention/gradient.cuh"
+#include "attention/sums.cuh"
 #include "hopper/sweep.cuh"
 
 namespace anyattn::hopper {
 
 /// What one sweep computes. Past D = 128, dK and dV do not fit in the registers together.
-enum class Gradients { kQ, kKV, kK, kV };
+enum class Gradients { kQ, kKV, kK, kV, kQKV };
 
 struct BackwardShape {
   int groups;   ///< Math warpgroups, of 64 rows each
@@ -18,6 +19,7 @@ struct BackwardShape {
   int row_stages;
   int out_slots;
   bool rows_in_registers;
+  int dq_pieces = 0;  ///< Of a warp's dQ, those that there is room to stage
 };
 
 /// The two sides mirror each other, so tensors are named for their part in the products:
@@ -31,7 +33,8 @@ struct Backward {
   using T = Element;
   static constexpr bool kOfKeys = kGradients != Gradients::kQ;
   static constexpr bool kSlopes = kGradients != Gradients::kV;  ///< dQ or dK is computed
-  static constexpr bool kValues = kGradients == Gradients::kKV || kGradients == Gradients::kV;
+  static constexpr bool kValues = kOfKeys && kGradients != Gradients::kK;
+  static constexpr bool kAddsDq = kGradients == Gradients::kQKV;
   static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
   static constexpr int kDim = kHeadDim, kValueDim = kHeadValueDim;
   static constexpr int kGroups = kShape.groups, kMathWarps = kGroups * tile::kGroupWarps;
@@ -48,26 +51,49 @@ struct Backward {
     tile::SharedTile<T, kTokens, kValueDim> paired;
   };
 
-  using Registers = tile::RegisterSplit<kGroups>;
+  using Registers = tile::RegisterSplit<kGroups, kSlopes && kValues ? 24 : 32>;
   using RowTiles = std::conditional_t<kSlopes, Pair<tile::kGroupRows>, Scored<tile::kGroupRows>>;
   using ColumnTiles = Pair<kColumns>;
   using StatisticsTile =
       tile::SharedList<attention::Statistics, kOfKeys ? kColumns : tile::kGroupRows>;
   using Outbox = tile::Outbox<T, decltype(ColumnTiles::paired)::kPanelColumns, kShape.out_slots>;
 
+  static constexpr int kSlopeStages = 2, kDqPieces = kShape.dq_pieces;
+  /// The loader is never more than kStages + kSlopeStages steps ahead of the oldest dQ.
+  static constexpr int kDqSteps = 2 * kStages;
+  using SlopeTile = tile::SharedTile<T, kRows, kColumns>;  ///< dS, on its way to dQ
+
+  struct DqBlock {
+    attention::SumPiece* first;
+    int queries;
+  };
+
+  /// A warp's own memory, for results on their way out.
+  union WithDq {
+    Outbox box;
+    attention::SumPiece dq[kDqPieces > 0 ? kDqPieces : 1];
+  };
+  struct WithoutDq {
+    Outbox box;
+  };
+
   struct Shared {
     RowTiles rows[kGroups][kRowStages];
     ColumnTiles columns[kStages];
-    Outbox out[kMathWarps];
+    std::conditional_t<kAddsDq, WithDq, WithoutDq> out[kMathWarps];
+    std::conditional_t<kAddsDq, SlopeTile, std::byte> slopes[kSlopeStages];
     StatisticsTile
         statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
+    DqBlock dq_blocks[kAddsDq ? kDqSteps : 1];                 ///< Where each step's dQ goes
     Work work[kWorkStages];
+    tile::RingBarriers<kWorkStages> work_barriers;
     tile::RingBarriers<kRowStages> row_barriers[kGroups];
     tile::RingBarriers<kStages> column_barriers;
-    tile::RingBarriers<kWorkStages> work_barriers;
+    tile::RingBarriers<kSlopeStages> slope_barriers;
 
     ANYATTN_DEVICE void init() {
-      for (auto& barriers : row_barriers) barriers.init(tile::kGroupWarps);
+      for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
+      if (kAddsDq) slope_barriers.init(kMathWarps, kMathWarps);
       column_barriers.init(kMathWarps);
       work_barriers.init(kMathWarps);
     }

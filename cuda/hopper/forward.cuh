@@ -41,9 +41,10 @@ ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
     ++q_count;
 #pragma unroll 1
     for (int block = blocks.count() - 1; block > 0; --block) {
+      const tile::Corner next{at.batch, at.token - kColumns, at.head, kColumns};
+      keys.push(p.k, next);  // in the order in which their slots come free
       values.push(p.v, at);
-      at.token -= kColumns, at.rows = kColumns;
-      keys.push(p.k, at);
+      at = next;
     }
     ticket = p.queue.draw();  // late, for balance; its latency hides behind the wait for V
     values.push(p.v, at);

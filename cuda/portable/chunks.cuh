@@ -17,6 +17,26 @@ struct Chunk {
   int64_t token, head, column;
 };
 
+template <class T>
+struct alignas(16) Elements {
+  T values[kChunk];
+};
+
+/// Writes as much of a chunk as a row of `columns` has. A `dense` tensor fits a tensor map.
+template <class T>
+__device__ void store_chunk(const Elements<T>& chunk, const core::Operand& tensor, const Chunk& at,
+                            int64_t columns, bool dense) {
+  T* to = tensor.row_of<T>(at.batch, at.token, at.head) + at.column * tensor.strides.column;
+  if (dense && at.column + kChunk <= columns) {
+    *reinterpret_cast<Elements<T>*>(to) = chunk;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    if (at.column + i < columns) to[i * tensor.strides.column] = chunk.values[i];
+  }
+}
+
 /// Takes the lowest digit, in base `extent`, off `index`.
 template <class Index>
 __device__ int64_t take(Index& index, int64_t extent) {

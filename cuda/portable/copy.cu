@@ -26,6 +26,8 @@ struct Gather {
 template <class T>
 struct SumAndRound {
   core::Copy copy;
+  bool dense = copy.from.fits_tensor_map(copy.extents.column) &&
+               copy.to.fits_tensor_map(copy.extents.column);
 
   __device__ void operator()(const Chunk& at) const {
     const int64_t count = copy.extents.column - at.column;
@@ -33,16 +35,21 @@ struct SumAndRound {
     for (int64_t part = 0; part < copy.parts; ++part) {
       const auto* from =
           copy.from.row_of<const float>(at.batch, at.token, at.head * copy.parts + part);
+      if (dense && count >= kChunk) {
+        const auto terms = *reinterpret_cast<const Elements<float>*>(from + at.column);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) sums[i] += terms.values[i];
+        continue;
+      }
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         if (i < count) sums[i] += from[(at.column + i) * copy.from.strides.column];
       }
     }
-    T* to = copy.to.row_of<T>(at.batch, at.token, at.head);
+    Elements<T> rounded;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (i < count) to[(at.column + i) * copy.to.strides.column] = static_cast<T>(sums[i]);
-    }
+    for (int i = 0; i < kChunk; ++i) rounded.values[i] = sums[i];
+    store_chunk(rounded, copy.to, at, copy.extents.column, dense);
   }
 };
 

@@ -17,18 +17,14 @@ struct Summarise {
   int lanes;  // of a row: a power of 2, at most a warp
   bool out_is_like_dout;
 
-  struct alignas(16) Elements {
-    T values[kChunk];
-  };
-
   __device__ float products(const Chunk& at) const {
     const auto chunk_of = [&](const core::Operand& tensor) {
-      return *reinterpret_cast<const Elements*>(tensor.row_of<T>(at.batch, at.token, at.head) +
-                                                at.column);
+      return *reinterpret_cast<const Elements<T>*>(tensor.row_of<T>(at.batch, at.token, at.head) +
+                                                   at.column);
     };
     float sum = 0;
     if (out_is_like_dout && at.column + kChunk <= columns) {
-      const Elements a = chunk_of(dout), b = chunk_of(out);
+      const Elements<T> a = chunk_of(dout), b = chunk_of(out);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i)
         sum += static_cast<float>(a.values[i]) * static_cast<float>(b.values[i]);
@@ -57,8 +53,13 @@ struct Summarise {
     for (int step = 1; step < lanes; step *= 2) delta += __shfl_xor_sync(row_lanes, delta, step);
     if (at.column != 0) return;
     // A query that sees no key has no gradient, whatever arrives at its results.
-    *reinterpret_cast<float4*>(statistics.row_of<float>(at.batch, at.token, at.head)) = {
-        log_sum * std::numbers::log2e_v<float>, log_sum == -INFINITY ? 0 : delta, 0, 0};
+    if (log_sum == -INFINITY) delta = 0;
+    auto* mine = reinterpret_cast<attention::Statistics*>(
+        statistics.row_of<float>(at.batch, at.token, at.head));
+    for (int back = 0; back < 2 && back <= at.token; ++back) {
+      mine[-back].lse_log2[back] = log_sum * std::numbers::log2e_v<float>;
+      mine[-back].delta[back] = delta;
+    }
   }
 };
 
@@ -66,11 +67,10 @@ template <class T>
 void summarise(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
   const int lanes = static_cast<int>(std::bit_ceil<uint32_t>(core::ceil_div(p.value_dim, kChunk)));
-  const core::Batch batch = p.packed(core::Side::kQueries) ? core::Batch{1, 1} : p.batch;
   if (p.batch.product() == 0) return;
   const bool alike = p.out.dtype == p.dout.dtype && p.out.fits_tensor_map(p.value_dim);
   for_each_chunk(
-      {batch, p.queries, p.heads, lanes * kChunk}, launch.device, launch.context,
+      p.each_query(lanes * kChunk), launch.device, launch.context,
       Summarise<T>{p.dout, p.out, p.lse, p.dlse, p.statistics, p.value_dim, lanes, alike});
 }
 

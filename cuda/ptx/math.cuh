@@ -28,6 +28,13 @@ ANYATTN_DEVICE float min_or_nan(float a, float b) {
   return a;
 }
 
+/// An atomic that returns nothing.
+ANYATTN_DEVICE void add_to_global(float4* to, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y),
+               "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
 /// Rounds two floats to T, into one register.
 template <class T>
 ANYATTN_DEVICE uint32_t pack(float low, float high) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "ptx/matrix.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace anyattn::ptx {
@@ -22,6 +23,15 @@ ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t 
 ANYATTN_DEVICE void tma_store(const CUtensorMap& tensor, const int32_t (&at)[4], const void* from) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &tensor, at,
                                   from);
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
+/// Starts adding `bytes` of floats to global memory, atomically. It counts as a store.
+ANYATTN_DEVICE void tma_add_floats(void* to, const void* from, uint32_t bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
   cuda::ptx::cp_async_bulk_commit_group();
 }
 

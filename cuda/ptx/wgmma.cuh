@@ -27,11 +27,11 @@ ANYATTN_DEVICE void wgmma_wait() {
 ANYATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 ANYATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-/// How the right operand lies in shared memory.
-enum class RowPer { kOutputColumn = 0, kSummedIndex = 1 };
+/// How an operand lies in shared memory.
+enum class RowPer { kOutputIndex = 0, kSummedIndex = 1 };
 
-// wgmma<T, kB>(d, a, b, add) starts d = a b + (add ? d : 0), where d is 64 x N in N / 2 floats a
-// thread, a is 64 x 16 in four registers or behind a descriptor, and b is 16 x N behind a
+// wgmma<T, kB, kA>(d, a, b, add) starts d = a b + (add ? d : 0), where d is 64 x N in N / 2 floats
+// a thread, a is 64 x 16 in four registers or behind a descriptor, and b is 16 x N behind a
 // descriptor. Inline assembly has no operand packs, so the macros spell out each width.
 
 // clang-format off
@@ -76,9 +76,10 @@ enum class RowPer { kOutputColumn = 0, kSummedIndex = 1 };
     ISSUE(n, add_slot, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b_slot ", p, 1, 1, %"    \
           #kb_slot, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                            \
   }                                                                                         \
-  template <class T, RowPer kB>                                                             \
+  template <class T, RowPer kB, RowPer kA = RowPer::kOutputIndex>                           \
   ANYATTN_DEVICE void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b, bool add) {          \
-    ISSUE(n, add_slot, "%" #a0 ", %" #b_slot ", p, 1, 1, 0, %" #kb_slot, "l"(a));           \
+    ISSUE(n, add_slot, "%" #a0 ", %" #b_slot ", p, 1, 1, %" #a1 ", %" #kb_slot, "l"(a),     \
+          "n"(static_cast<int>(kA)));                                                       \
   }
 
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)

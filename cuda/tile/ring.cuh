@@ -14,8 +14,8 @@ template <int kDepth>
 struct RingBarriers {
   ptx::Mbarrier filled[kDepth], drained[kDepth];
 
-  ANYATTN_DEVICE void init(uint32_t reader_warps) {
-    for (ptx::Mbarrier& barrier : filled) barrier.init(1);
+  ANYATTN_DEVICE void init(uint32_t reader_warps, uint32_t writers = 1) {
+    for (ptx::Mbarrier& barrier : filled) barrier.init(writers);
     for (ptx::Mbarrier& barrier : drained) barrier.init(reader_warps);
   }
 };
@@ -29,7 +29,7 @@ class Ring {
 
   /// Returns the ring's copy, which lasts until the loader comes round again.
   ANYATTN_DEVICE const Item& push(const Item& item) {
-    const Item& copy = wait_for_room() = item;
+    const Item& copy = claim() = item;
     barriers_.filled[slot()].arrive();
     advance();
     return copy;
@@ -38,7 +38,7 @@ class Ring {
   /// Pushes an item that TMA will fill: start(item, slot, barrier) must start `bytes` of loads.
   template <class Start>
   ANYATTN_DEVICE void push_loads(uint32_t bytes, Start start) {
-    Item& item = wait_for_room();
+    Item& item = claim();
     barriers_.filled[slot()].arrive_expecting(bytes);
     start(item, slot(), barriers_.filled[slot()]);
     advance();
@@ -51,6 +51,22 @@ class Ring {
     });
   }
 
+  /// Where warps fill an item together, each claims it, writes its part, and publishes.
+  ANYATTN_DEVICE Item& claim() {
+#ifdef XNANO
+    while (!cuda::ptx::mbarrier_test_wait_parity(&barriers_.drained[slot()].word, lap() ^ 1))
+      __nanosleep(XNANO);
+#else
+    barriers_.drained[slot()].wait(lap() ^ 1);
+#endif
+
+    return items_[slot()];
+  }
+  ANYATTN_DEVICE void publish() {
+    if (ptx::elect_one()) barriers_.filled[slot()].arrive();
+    advance();
+  }
+
   ANYATTN_DEVICE const Item& wait() const {
     barriers_.filled[slot()].wait(lap());
     return front();
@@ -59,6 +75,9 @@ class Ring {
   /// The item last waited for, and its index in any array that travels beside the ring's.
   ANYATTN_DEVICE const Item& front() const { return items_[slot()]; }
   ANYATTN_DEVICE uint32_t slot() const { return count_ % kDepth; }
+
+  /// The items that have passed. Unless the depth is a power of 2, it wraps after two laps.
+  ANYATTN_DEVICE uint32_t count() const { return count_; }
 
   /// The position after this one, to wait for while the front is still held.
   ANYATTN_DEVICE Ring next() const {
@@ -86,10 +105,6 @@ class Ring {
   ANYATTN_DEVICE uint32_t lap() const { return count_ / kDepth % 2; }
   ANYATTN_DEVICE void advance() {
     count_ = !kWrapsByItself && count_ == 2 * kDepth - 1 ? 0 : count_ + 1;
-  }
-  ANYATTN_DEVICE Item& wait_for_room() {
-    barriers_.drained[slot()].wait(lap() ^ 1);
-    return items_[slot()];
   }
 
   Item (&items_)[kDepth];

@@ -55,6 +55,10 @@ struct alignas(1024) SharedTile {
 
   T panels[kPanels][kRows][kPanelColumns];
 
+  ANYATTN_DEVICE const auto& panel(int index) const {
+    return reinterpret_cast<const SharedTile<T, kRows, kPanelColumns>&>(panels[index]);
+  }
+
   /// One thread calls this. `tensor`'s box must be one panel; `landed` gets sizeof(*this) bytes.
   ANYATTN_DEVICE void start_load(const MappedTensor& tensor, const Corner& at,
                                  ptx::Mbarrier& landed) {
@@ -73,11 +77,18 @@ struct alignas(1024) SharedTile {
     ptx::tma_store(tensor.map, {column, box.row, box.fine, box.coarse}, panels);
   }
 
-  /// A warp reads the 16 rows from `row` on.
+  /// A warp reads, or writes, the 16 rows from `row` on.
   ANYATTN_DEVICE void read(int row, Fragment<T, kColumns>& to) const {
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step) {
       ptx::load_matrix(to.block(step), block_address(row, step));
+    }
+  }
+
+  ANYATTN_DEVICE void write(int row, const Fragment<T, kColumns>& from) {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      ptx::store_matrix(block_address(row, step), from.block(step));
     }
   }
 

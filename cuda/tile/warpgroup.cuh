@@ -16,11 +16,11 @@ inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 
 /// How `kGroups` math warpgroups and a loader warpgroup divide a multiprocessor's registers. The
 /// launch gives every thread an equal share, in steps of 8, and trading must keep the total.
-template <int kGroups>
+template <int kGroups, int kLeastForLoader = 32>
 struct RegisterSplit {
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kTotal = 65536 / kThreads / 8 * 8 * (kGroups + 1);
-  static constexpr int kMath = (kTotal - 32) / kGroups / 8 * 8;
+  static constexpr int kMath = (kTotal - kLeastForLoader) / kGroups / 8 * 8;
   static constexpr int kLoader = kTotal - kGroups * kMath;
 };
 
@@ -49,8 +49,8 @@ ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left&
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
-    ptx::wgmma<T, ptx::RowPer::kOutputColumn>(c.values, left(step), right.at(0, 16 * step),
-                                              step > 0);
+    ptx::wgmma<T, ptx::RowPer::kOutputIndex>(c.values, left(step), right.at(0, 16 * step),
+                                             step > 0);
   }
   ptx::wgmma_commit();
 }
@@ -65,6 +65,24 @@ ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c, Fragment<T, kInner
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
     ptx::wgmma<T, ptx::RowPer::kSummedIndex>(c.values, a.block(step), right.at(16 * step, 0), true);
+  }
+  ptx::wgmma_commit();
+}
+
+/// Starts c = a^T b, where b is two tiles, one above the other.
+template <class T, int kColumns, int kInner>
+ANYATTN_DEVICE void start_transposed_times(Accumulator<kColumns>& c,
+                                           const SharedTile<T, 2 * kInner, kGroupRows>& a,
+                                           const SharedTile<T, kInner, kColumns>& upper,
+                                           const SharedTile<T, kInner, kColumns>& lower) {
+  constexpr ptx::RowPer kSummed = ptx::RowPer::kSummedIndex;
+  const auto left = a.descriptors();
+  const auto first = upper.descriptors(), second = lower.descriptors();
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int row = 0; row < 2 * kInner; row += 16) {
+    ptx::wgmma<T, kSummed, kSummed>(c.values, left.at(row, 0),
+                                    (row < kInner ? first : second).at(row % kInner, 0), row > 0);
   }
   ptx::wgmma_commit();
 }

@@ -1,7 +1,9 @@
 // The public API. Accuracy is tested from Python; this is where the sanitizers see the kernels.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
+#include <numeric>
 #include <thread>
 
 #include "testing.h"
@@ -45,6 +47,38 @@ void kernels_stay_within_ragged_tensors() {
   unsetenv("ANYATTN_TARGET");
 }
 
+/// With dout all ones, dv's column sums count the queries that see a key.
+void check_packed_gradients(int64_t heads, int threads) {
+  Array q({301, heads, 19}), k({230, 1, 19}), out({301, heads, 19}), lse({heads, 301});
+  Array dq({301, heads, 19}), dk({230, 1, 19}), dv({230, 1, 19});
+  Array q_offsets({4}, {kDLInt, 32, 1}), k_offsets({4}, {kDLInt, 64, 1});
+  for (Array* input : {&q, &k}) input->allocate(1.F);
+  for (Array* result : {&out, &lse, &dq, &dk, &dv}) result->allocate(NAN);
+  q_offsets.allocate(int32_t{}), k_offsets.allocate(int64_t{});
+  std::ranges::copy(std::array{2, 9, 9, 301}, q_offsets.values<int32_t>().begin());
+  std::ranges::copy(std::array{0, 0, 27, 229}, k_offsets.values<int64_t>().begin());
+  const Options options{
+      .causal = true, .cu_seqlens_q = &q_offsets.tensor, .cu_seqlens_k = &k_offsets.tensor};
+  const Forward forward{&q.tensor, &k.tensor, &k.tensor, &out.tensor, &lse.tensor, options};
+  const Backward backward{&q.tensor, &q.tensor,  &k.tensor,  &k.tensor,  &out.tensor, &lse.tensor,
+                          nullptr,   &dq.tensor, &dk.tensor, &dv.tensor, options};
+  run(plan(forward), forward, {.threads = threads});
+  run(plan(backward), backward, {.threads = threads});
+  const auto sum = [](Array& x) {
+    return std::reduce(x.values<float>().begin(), x.values<float>().end(), 0.0);
+  };
+  check(std::abs(sum(dv) / static_cast<double>(19 * heads) - 202) < 1e-2);
+  check(std::abs(sum(dq)) < 0.1 && std::abs(sum(dk)) < 0.1);
+}
+
+void the_backward_pass_stays_within_packed_tensors() {
+  for (const char* target : {"baseline", "avx2", "avx512"}) {
+    setenv("ANYATTN_TARGET", target, 1);
+    for (const int threads : {1, 4}) check_packed_gradients(3, threads);
+  }
+  unsetenv("ANYATTN_TARGET");
+}
+
 struct Call {
   Array x{{4, 600, 2, 16}}, out{{4, 600, 2, 16}};
   Forward forward{&x.tensor, &x.tensor, &x.tensor, &out.tensor};
@@ -68,9 +102,9 @@ void a_plan_needs_no_memory_and_serves_like_calls_only() {
 
 void malformed_tensors_are_refused() {
   Call call;
-  check_throws<ValueError>("k is missing", [&] { plan({.q = &call.x.tensor}); });
+  check_throws<ValueError>("k is missing", [&] { plan(Forward{.q = &call.x.tensor}); });
   const auto with_q = [&](const Array& q) {
-    plan({&q.tensor, &call.x.tensor, &call.x.tensor, &call.out.tensor});
+    plan(Forward{&q.tensor, &call.x.tensor, &call.x.tensor, &call.out.tensor});
   };
   check_throws<ValueError>("negative size", [&] { with_q(Array({4, -1, 2, 16})); });
   check_throws<ValueError>("2^52", [&] { with_q(Array({INT64_MAX, INT64_MAX, 2, 16})); });
@@ -105,7 +139,7 @@ void cancel_is_polled_on_the_calling_thread() {
 
 int main() {
   using namespace anyattn::testing;
-  return run_all({kernels_stay_within_ragged_tensors,
+  return run_all({kernels_stay_within_ragged_tensors, the_backward_pass_stays_within_packed_tensors,
                   a_plan_needs_no_memory_and_serves_like_calls_only, malformed_tensors_are_refused,
                   a_device_without_kernels_is_named, cancel_is_polled_on_the_calling_thread});
 }

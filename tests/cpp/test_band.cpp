@@ -11,7 +11,7 @@ using core::Reach;
 using Wide = __int128;
 
 void check_against_definition(int32_t queries, int32_t keys, int64_t offset, Reach reach) {
-  const Band band(queries, keys, offset, reach);
+  const Band band(queries, {0, keys}, offset, reach);
   for (const int32_t i : {0, queries / 2, queries - 1}) {
     for (const int32_t j : {0, 1, 2, 3, keys / 2, keys - 2, keys - 1}) {
       const Wide position = Wide{i} + offset;
@@ -19,6 +19,7 @@ void check_against_definition(int32_t queries, int32_t keys, int64_t offset, Rea
                            (reach.left == Reach::kUnlimited || j >= position - reach.left) &&
                            (reach.right == Reach::kUnlimited || j <= position + reach.right);
       check(band.seen_by(i).contains(j) == visible);
+      check(j >= keys || band.transposed().seen_by(j).contains(i) == visible);
       check(!visible || band.seen_by_any({0, queries}).contains(j));
       check(visible || !band.seen_by_all({0, queries}).contains(j));
     }

@@ -18,7 +18,7 @@ constexpr core::Kernel row(core::Target target, int dim, int queries, int64_t sh
           .tile = {queries, 64},
           .row_step = 64,
           .shared_bytes = shared_kib * 1024,
-          .copy = [](const core::Copy&, int, const Context&) {}};
+          .needs_tensor_maps = true};
 }
 
 constexpr core::Target kAmpere{core::Platform::kCuda, 80};
@@ -27,9 +27,9 @@ constexpr std::array kTable = {row(core::kHopper, 64, 192, 200), row(core::kHopp
                                row(kAmpere, 128, 64, 150)};
 
 Decision decide(std::string_view target, const Array& x, Options options = {}) {
-  const Array out(output_layouts({&x.tensor, &x.tensor, &x.tensor}).out.shape, kBFloat16);
+  const Array out(output_layouts(Forward{&x.tensor, &x.tensor, &x.tensor}).out.shape, kBFloat16);
   return core::decide(
-      core::validate({&x.tensor, &x.tensor, &x.tensor, &out.tensor, nullptr, options}),
+      core::validate(Forward{&x.tensor, &x.tensor, &x.tensor, &out.tensor, nullptr, options}),
       core::typical_device(target, "target"), kTable);
 }
 
@@ -46,7 +46,7 @@ void refusals_give_the_nearest_miss() {
   const auto refused = [](const char* text, const char* target, int64_t dim, DLDataType dtype) {
     check_throws<UnsupportedError>(text, [&] {
       const Array x({9, 1, dim}, dtype), out({9, 1, dim}, dtype);
-      core::decide(core::validate({&x.tensor, &x.tensor, &x.tensor, &out.tensor}),
+      core::decide(core::validate(Forward{&x.tensor, &x.tensor, &x.tensor, &out.tensor}),
                    core::typical_device(target, "target"), kTable);
     });
   };
@@ -58,9 +58,9 @@ void refusals_give_the_nearest_miss() {
 
 void heads_are_grouped_to_fit_the_cache() {
   const Array x({64, 4096, 16, 64}, kBFloat16);  // a head's k and v are 1 MiB
-  const core::Schedule schedule = decide("sm90", x, {.causal = true}).schedule;
-  check(schedule.workers == 132 && schedule.queued && schedule.heads_per_group == 16);
-  check(!decide("sm90", Array({100, 2, 64}, kBFloat16)).schedule.queued);
+  const core::Schedule schedule = decide("sm90", x, {.causal = true}).queries;
+  check(schedule.workers == 132 && schedule.queued && schedule.cached_columns / 4096 == 16);
+  check(!decide("sm90", Array({100, 2, 64}, kBFloat16)).queries.queued);
 }
 
 void unreadable_layouts_are_staged_apart() {
@@ -69,8 +69,8 @@ void unreadable_layouts_are_staged_apart() {
                               {256, 128, 2},
                               {int64_t{1} << 39, 64, 1}}) {
     const Decision decision = decide("sm90", Array({10, 2, 64}, kBFloat16, strides));
-    check(decision.workspace_bytes == size_t{3} * 2560);
-    check(decision.staging[2].value_or(core::Staging{}).offset == size_t{2} * 2560);
+    check(decision.workspace.bytes == size_t{3} * 2560);
+    check(decision.workspace.stagings.at(2).offset == size_t{2} * 2560);
   }
 }
 

@@ -29,7 +29,7 @@ class OffStream:
         return [torch.from_dlpack(x) for x in self._wait(self._start())]
 
     def seconds(self, repeats: int) -> float:
-        """The clock starts when a first call ends, which hides the delay of starting and waiting."""
+        """The clock starts when a first call ends, which hides the delays at both ends."""
         first, last = self._start(), self._start()
         self._wait(first)
         start = time.perf_counter()
@@ -120,6 +120,7 @@ class TorchCuda(TorchCpu):
         if isinstance(call, OffStream):
             return call.seconds(repeats)
         start, stop = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()  # so that the GPU is not idle while the first timed call is being queued
         start.record()
         for _ in range(repeats):
             call()
@@ -140,7 +141,11 @@ class TorchCuda(TorchCpu):
         with self.torch.cuda.graph(graph, stream=self.torch.cuda.current_stream()):
             for _ in range(repeats):
                 call()
-        return lambda: graph.replay()
+
+        def replay(held: Thunk = call) -> None:  # the graph reads memory that `call` owns
+            graph.replay()
+
+        return replay
 
 
 Machine = NumpyCpu

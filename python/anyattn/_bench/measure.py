@@ -18,8 +18,8 @@ REST_SECONDS = 0.03
 BURST_SECONDS = 0.015
 SUSTAINED_BURST_SECONDS = 1.0
 # A GPU call shorter than this would show a peer's Python and not its kernel.
-GRAPH_BELOW_SECONDS = 500e-6
-_CALLS_A_GRAPH = 10
+GRAPH_BELOW_SECONDS = 1.2e-3
+_CALLS_A_GRAPH = 4
 
 
 @dataclass

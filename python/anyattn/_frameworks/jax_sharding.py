@@ -170,4 +170,4 @@ def _vary(array: Any, axes: tuple[str, ...]) -> Any:
         return array
     if hasattr(jax.lax, "pcast"):
         return jax.lax.pcast(array, axes, to="varying")
-    return jax.lax.pvary(array, axes)
+    return jax.lax.pvary(array, axes)  # type: ignore[attr-defined]  # an older JAX's name

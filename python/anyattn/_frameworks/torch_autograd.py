@@ -33,7 +33,8 @@ def run(call: Call) -> dict[str, Any]:
 
 
 def record(backward: bool, *arguments: Any) -> Any:
-    return (_Backward if backward else _Forward).apply(*arguments)
+    function: Any = _Backward if backward else _Forward
+    return function.apply(*arguments)
 
 
 def _needs_gradient(call: Call) -> bool:
@@ -92,7 +93,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
 class _Forward(torch.autograd.Function):
     generate_vmap_rule = True
     setup_context = staticmethod(_save)
-    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    backward = staticmethod(_differentiate)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, Any]:

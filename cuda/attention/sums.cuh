@@ -1,0 +1,67 @@
+// Float32 rows that many blocks add to.
+//
+// They are stored as a warp holds them, in pieces of 16 rows by 8 columns with four floats for each
+// lane. An addition then covers whole cache lines, as L2 needs to keep up.
+#pragma once
+
+#include "core/problem.h"
+#include "ptx/tma.cuh"
+#include "tile/registers.cuh"
+
+namespace anyattn::attention {
+
+struct SumPiece {
+  static constexpr int kRows = core::Problem::kSumRows, kColumns = core::Problem::kSumColumns;
+
+  float4 lanes[ptx::kLanes];
+};
+
+/// The first of the pieces that hold a token's row.
+ANYATTN_DEVICE SumPiece* first_piece(const core::Operand& sums, core::Batch batch, uint32_t token,
+                                     int64_t head) {
+  return reinterpret_cast<SumPiece*>(
+      sums.row_of<float>(batch, token - token % SumPiece::kRows, head));
+}
+
+/// One addition of a warp's tile. The first `kStaged` pieces go through shared memory and TMA,
+/// which does not hold the warp up. It comes in three steps, of which only `add` needs the tile.
+template <int kStaged>
+class Addition {
+ public:
+  /// Only the first `count` pieces are added, which may be none.
+  ANYATTN_DEVICE Addition(SumPiece* to, int count, SumPiece* staged)
+      : to_(to), staged_(staged), count_(count) {
+    if (kStaged > 0) ptx::wait_for_tma_stores();
+    __syncwarp();
+  }
+
+  template <int kColumns>
+  ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& terms) const {
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int i = 0; i < kColumns / SumPiece::kColumns; ++i) {
+      const float4 piece{terms.values[4 * i], terms.values[4 * i + 1], terms.values[4 * i + 2],
+                         terms.values[4 * i + 3]};
+      if (i < kStaged) {
+        staged_[i].lanes[lane] = piece;
+      } else if (i < count_) {
+        ptx::add_to_global(&to_[i].lanes[lane], piece);
+      }
+    }
+  }
+
+  ANYATTN_DEVICE void send() const {
+    if (kStaged == 0 || count_ <= 0) return;
+    ptx::expose_to_async_units();
+    __syncwarp();
+    if (ptx::elect_one())
+      ptx::tma_add_floats(to_, staged_, min(count_, kStaged) * sizeof(SumPiece));
+    __syncwarp();
+  }
+
+ private:
+  SumPiece *to_, *staged_;
+  int count_;
+};
+
+}  // namespace anyattn::attention
