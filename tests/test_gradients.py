@@ -83,6 +83,14 @@ def test_queries_that_see_no_key_pass_nothing_on(backend):
     backend.check_both(q, k, v, dlse=like_lse(q), causal=True)
 
 
+@pytest.mark.parametrize("blind", [5, 16])
+def test_nan_arriving_at_queries_that_see_no_key_goes_nowhere(backend, blind):
+    q, k, v = inputs(backend.dtype, 600 + blind, 600, dim=32, batch=())
+    dout = arriving(q, v)
+    dout[:blind] = np.nan  # as from out / norm(out)
+    backend.check_both(q, k, v, dout, causal=True)
+
+
 def test_very_negative_lse(backend):
     for dtype in "bfloat16", "float16":
         q, k, v = inputs(dtype, 704, batch=())

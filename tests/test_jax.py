@@ -127,11 +127,24 @@ def test_scan_and_checkpoint(jax_backend):
     jax.tree.map(np.testing.assert_array_equal, got, want)
 
 
+def test_an_earlier_trace_does_not_decide_which_gradients_there_are(jax_backend):
+    def loss(q, k, v):
+        return (anyattn.attention(q, k, v) ** 2).sum()
+
+    given = [jax_backend.put(x) for x in inputs(jax_backend.dtype, 13)]
+    want = jax.grad(loss, (0, 1, 2))(*given)
+    jax.grad(loss)(*given)
+    got = jax.grad(jax.checkpoint(loss), (0, 1, 2))(*given)
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
 def test_a_second_derivative_is_refused(jax_backend):
     q, k, v = map(jax_backend.put, inputs(jax_backend.dtype, 8))
     first = jax.grad(lambda q: anyattn.attention(q, k, v).sum())
     with pytest.raises(anyattn.UnsupportedError, match="no second derivative"):
         jax.grad(lambda q: first(q).sum())(q)
+    held = jax.grad(lambda q: (q * first(jax.lax.stop_gradient(q))).sum())(q)
+    np.testing.assert_array_equal(held, first(q))
 
 
 def test_export(jax_backend):

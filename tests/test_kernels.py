@@ -48,9 +48,12 @@ LONG_CALLS = {
         {"queries": 140, "keys": 3300, "heads": 16, "kv_heads": 2, "batch": ()},
         {"causal": True},
     ),
-    "window": ({"queries": 1601, "batch": ()}, {"window": (950, 101)}),
-    "lengths": ({}, {"q_lengths": [203, 0], "kv_lengths": [650, 1100], "causal": True}),
-    "no key for some": ({}, {"q_offset": [-90, 700], "causal": True}),
+    "window": ({"queries": 1601, "batch": ()}, {"window": (950, 101), "q_offset": 7}),
+    "lengths": (
+        {},
+        {"q_lengths": [203, 0], "kv_lengths": [650, 1100], "causal": True, "q_offset": 455},
+    ),
+    "no key for some": ({}, {"q_offset": -96, "causal": True}),
     "many tiles": ({"queries": 130, "batch": (10,)}, {}),
 }
 
@@ -74,7 +77,7 @@ def test_dq_added_up_in_memory(torch_cuda, name, dim, value_dim):
 
 def test_dq_added_up_for_shared_and_packed_keys(torch_cuda):
     q, k, v = inputs("bfloat16", 70, 1300, batch=(3,))
-    torch_cuda.check_both(q, k[:1], v[:1], causal=True, q_offset=[0, 600, 1290])
+    torch_cuda.check_both(q, k[:1], v[:1], causal=True)
     torch_cuda.check_both(q, k[0], v[0], cu_seqlens_k=[10, 700, 700, 1290])
 
 

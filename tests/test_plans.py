@@ -78,6 +78,7 @@ def test_dq_is_added_up_in_memory_only_where_that_is_allowed_and_pays():
     assert not is_atomic(length=256)
     assert not is_atomic(window=(100, 0))
     assert not is_atomic(kv_starts=5)
+    assert not is_atomic(causal=True, q_offset=-5)
 
 
 @needs_hopper_kernels

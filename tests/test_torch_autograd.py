@@ -178,11 +178,36 @@ def test_vmap_does_not_take_its_axis_for_tokens():
         torch.func.vmap(anyattn.attention)(x, x, x)
 
 
-def test_compiled_func_grad():
-    q, k, v = map(torch.tensor, inputs("float32", 20))
+def test_compiled_func_grad_of_parameters():
+    q, k, v = (torch.tensor(x, requires_grad=True) for x in inputs("float32", 20))
     each = torch.func.grad(lambda q: causal(q, k, v).sin().sum())
     torch.compiler.reset()
-    same(torch.compile(each, fullgraph=True, backend="aot_eager")(q), each(q))
+    gradient = torch.compile(each, fullgraph=True, backend="aot_eager")(q)
+    same(gradient, each(q))
+    with pytest.raises(anyattn.UnsupportedError, match="no second derivative"):
+        gradient.sum().backward()
+
+
+def test_a_hint_read_from_a_tensor_compiles():
+    def layer(x, offsets):
+        longest = offsets.diff().max().item()
+        return causal(x, x, x, cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest)
+
+    given = torch.tensor(inputs("float32", 20, batch=())[0]), torch.tensor([0, 3, 20])
+    torch.compiler.reset()
+    same(torch.compile(layer, fullgraph=True, backend="aot_eager")(*given), layer(*given))
+
+
+def test_jit_trace():
+    given = [torch.tensor(x, requires_grad=True) for x in inputs("float32", 20)]
+    traced = torch.jit.trace(lambda q, k, v: causal(q, k, v), given)
+    same(with_gradients(traced, *given), with_gradients(causal, *given))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(torch_backend):
+    given = leaves(torch_backend, 8)
+    causal(*given).sgn().sum().backward()
+    assert not any(x.grad.any() for x in given)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

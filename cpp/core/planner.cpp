@@ -139,14 +139,26 @@ double workspace_bytes(const Workload& workload, const Kernel& kernel, int64_t s
       lay_out_workspace(workload, kernel, {}, {.splits = splits, .parts = parts}).bytes);
 }
 
-/// Whether a kernel that adds dq up is allowed, and worth it. It multiplies whole tiles of keys by
-/// dS, so it cannot have padding, which may be NaN, before them; and its sums need sequences
-/// that start on a multiple of kSumRows.
+/// Whether the first query that sees a key is sure to be at a multiple of kSumRows in q.
+bool queries_start_aligned(const Problem& p) {
+  if (p.packed(Side::kQueries)) return false;
+  if (p.reach.right == Reach::kUnlimited) return true;
+  if (p.q_offsets.present || (!p.has_q_offset && p.ragged())) return false;
+  const Span seeing =
+      Band(p.queries, {0, p.keys}, p.has_q_offset ? p.q_offset : p.keys - p.queries, p.reach)
+          .transposed()
+          .seen_by_any({0, p.keys});
+  return seeing.begin % Problem::kSumRows == 0;
+}
+
+/// Whether a kernel that adds dq up is allowed, and worth it. It multiplies whole tiles of keys,
+/// and whole pieces of queries, so neither may start with rows that are never seen: those may hold
+/// NaN.
 bool should_add_dq(const Workload& workload, const Kernel& kernel) {
   const Problem& p = workload.problem;
   const bool all_wanted =
       p.dq.present && p.dk.present && p.dv.present && p.sharers(p.dk) == p.sharers(p.dv);
-  return all_wanted && !p.deterministic && !p.kv_starts.present && !p.packed(Side::kQueries) &&
+  return all_wanted && !p.deterministic && !p.kv_starts.present && queries_start_aligned(p) &&
          typical_keys(p) >= kKeysToAddDq * kernel.max_dim &&
          workspace_bytes(workload, kernel, p.group_size() > 1 ? 2 : 1, 1) <= workspace_allowance(p);
 }

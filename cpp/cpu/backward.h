@@ -105,6 +105,12 @@ class Backward {
                        dout_rows = dout_rows_.from(index * kPanelRows);
     head.load_rows(p_.q, p_.dim, panel, q_rows);
     head.load_rows(p_.dout, p_.value_dim, panel, dout_rows);
+    for (int i = 0; i < panel.rows;
+         ++i) {  // a query that sees no key passes nothing on, not even NaN
+      if (head.sees_keys(panel.first + i)) continue;
+      std::memset(q_rows[i], 0, dim_vectors_ * sizeof(V));
+      std::memset(dout_rows[i], 0, value_vectors_ * sizeof(V));
+    }
     rows_to_lanes(q_rows, p_.dim, panel, lanes(q_[index]));
     rows_to_lanes(dout_rows, p_.value_dim, panel, lanes(dout_[index]));
     if (wants_dq_) std::memset(dq_[index], 0, dq_.pitch * sizeof(V));

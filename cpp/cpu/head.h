@@ -41,6 +41,8 @@ class Head {
   [[nodiscard]] int64_t live_rows() const { return band().rows().end * group_; }
   [[nodiscard]] int64_t first_row_of(int32_t query) const { return query * group_; }
 
+  [[nodiscard]] bool sees_keys(int64_t row) const { return !band().seen_by(query_of(row)).empty(); }
+
   [[nodiscard]] core::Span queries_of(int64_t first_row, int64_t end_row) const {
     if (first_row >= end_row) return {};
     return {query_of(first_row), query_of(end_row - 1) + 1};

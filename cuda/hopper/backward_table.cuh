@@ -64,7 +64,7 @@ constexpr core::Kernel sweeps() {
 using S = BackwardShape;
 template <class T>
 constexpr core::Kernel kBackwardKernels[] = {
-    one_sweep<T,  32,   S{2, 128, 4, 2, 1, true }>(),
+    one_sweep<T,  32,   S{2, 128, 4, 2, 1, true,  4}>(),
     sweeps<T,  32,  32, S{3,  96, 4, 2, 1, true }, S{3,  64, 4, 2, 1, true }>(),
     one_sweep<T,  64,   S{2, 128, 3, 1, 1, false, 6}>(),
     sweeps<T,  64,  64, S{3,  80, 4, 1, 1, false}, S{2, 128, 4, 1, 2, false}>(),

@@ -53,13 +53,7 @@ class Ring {
 
   /// Where warps fill an item together, each claims it, writes its part, and publishes.
   ANYATTN_DEVICE Item& claim() {
-#ifdef XNANO
-    while (!cuda::ptx::mbarrier_test_wait_parity(&barriers_.drained[slot()].word, lap() ^ 1))
-      __nanosleep(XNANO);
-#else
     barriers_.drained[slot()].wait(lap() ^ 1);
-#endif
-
     return items_[slot()];
   }
   ANYATTN_DEVICE void publish() {

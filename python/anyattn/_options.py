@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypedDict, TypeVar
 
@@ -126,7 +127,9 @@ def _integer(name: str, value: Any) -> int:
         number = None
     if number is None or isinstance(value, bool):
         raise _wrong_type(name, value, "an integer")
-    if not -(2**63) <= number < 2**63:
+    torch = sys.modules.get("torch")
+    may_be_symbolic = torch is not None and torch.compiler.is_compiling()
+    if not may_be_symbolic and not -(2**63) <= number < 2**63:
         raise ValueError(f"attention: {name} is {number}; it must fit in 64 bits.")
     return number
 

@@ -118,7 +118,7 @@ SUITES: dict[str, dict[str, list[Case]]] = {
         "cuda": [
             Case(1, length, 16, 128, True, kv_heads, passes="backward")
             for kv_heads in (16, 1)
-            for length in (1600, 16000, 160000)
+            for length in (4000, 40000)
         ]
     },
     "memory": {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -55,13 +56,17 @@ def _check_key_side(machine: Machine, inputs: list[Any], results: Any, tolerance
     Scaling a column of q or of k does the same to the scores, so sum(dq * q) = sum(dk * k). The
     weights of a query sum to 1, so sum(dv) = sum(dout).
     """
-    group = inputs[0].shape[2] // inputs[1].shape[2]
-    q, dout, dq = (
-        machine.to_float64(x[-1, :, -group:]) for x in (inputs[0], inputs[3], results[0])
-    )
-    k, dk, dv = (machine.to_float64(x[-1, :, -1]) for x in (inputs[1], *results[1:]))
-    _compare((dk * k).sum(0), (dq * q).sum((0, 1)), tolerance)
-    _compare(dv.sum(0), dout.sum((0, 1)), tolerance)
+    q, k, _, dout = inputs
+    dq, dk, dv = results
+    group = q.shape[2] // k.shape[2]
+
+    def total(heads: int, *factors: Any) -> Matrix:
+        """Sum a product over the last sequence's tokens and its last heads."""
+        product: Any = math.prod(machine.widened(x[-1, :, -heads:]) for x in factors)
+        return machine.to_float64(product.sum((0, 1)))
+
+    _compare(total(1, dk, k), total(group, dq, q), tolerance)
+    _compare(total(1, dv), total(group, dout), tolerance)
 
 
 def _compare(got: Matrix, want: Matrix, tolerance: float) -> None:

@@ -53,6 +53,10 @@ class NumpyCpu:
             importlib.import_module("ml_dtypes")  # which teaches NumPy the name
         return self._random.standard_normal(shape, np.float32).astype(dtype)
 
+    def widened(self, array: Any) -> Any:
+        """Return it in float64, on its device."""
+        return array.astype(np.float64)
+
     def to_float64(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array, np.float64)
 
@@ -102,6 +106,9 @@ class TorchCpu(NumpyCpu):
         values.view(-1)[0].item()  # waits, since a peer may read them on another stream
         return values
 
+    def widened(self, array: Any) -> Any:
+        return array.double()
+
     def to_float64(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array.detach().cpu().double())
 
@@ -129,6 +136,8 @@ class TorchCuda(TorchCpu):
         return float(start.elapsed_time(stop)) / 1e3 / repeats
 
     def peak_bytes(self, call: Thunk) -> int | None:
+        if isinstance(call, OffStream):  # which has another allocator
+            return None
         cuda = self.torch.cuda
         cuda.reset_peak_memory_stats()
         before = cuda.memory_allocated()

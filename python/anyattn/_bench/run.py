@@ -11,7 +11,7 @@ from .._info import build_info
 from . import report
 from .cases import SUITES
 from .contenders import OURS
-from .machines import best_machine
+from .machines import Machine, best_machine
 from .measure import Row, measure
 
 
@@ -26,19 +26,30 @@ def bench(device: str | None, suites: list[str], only: str, sustained: bool, out
         raise ValueError(f'no case\'s name has "{only}"; they read like "{offered[0][1]}".')
     output.mkdir(parents=True, exist_ok=True)
 
+    title = f"{machine.facts}{', sustained' * sustained}"
     results: dict[str, list[Row]] = {}
     for number, (suite, case) in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {suite}: {case}", file=sys.stderr, flush=True)
         results.setdefault(suite, []).append(measure(suite, case, machine, sustained))
-    rows = [row for found in results.values() for row in found]
+        text = _write(results, machine, title, sustained, output)  # so that Ctrl-C loses nothing
+    print(text)
+    try:
+        report.plot(results, title, machine.device, output / "results.png")
+    except ImportError:
+        print("\nNo plot: `pip install matplotlib` to get one.")
+    print(f"\nWritten to {output}/")
+    return int(any(OURS in row.failures for rows in results.values() for row in rows))
 
-    title = f"{machine.facts}{', sustained' * sustained}"
+
+def _write(
+    results: dict[str, list[Row]], machine: Machine, title: str, sustained: bool, output: Path
+) -> str:
+    """Write the tables and the JSON, and return the tables."""
     versions = (
         f"PyTorch {machine.torch.__version__}" if machine.torch else "no PyTorch, so no peers"
     )
     tables = [report.table(suite, found, machine.device) for suite, found in results.items()]
-    text = "\n\n".join([f"# {title}", f"{machine.dtype}; {versions}.", *tables])
-    print(text)
+    text = "\n\n".join([f"# {title}", f"{machine.dtype}, unless stated; {versions}.", *tables])
     (output / "results.md").write_text(text + "\n")
     record = {
         "build": asdict(build_info()),
@@ -46,12 +57,7 @@ def bench(device: str | None, suites: list[str], only: str, sustained: bool, out
         "dtype": machine.dtype,
         "peers": versions,
         "sustained": sustained,
-        "rows": [asdict(row) | {"ratio": row.ratio} for row in rows],
+        "rows": [asdict(row) | {"ratio": row.ratio} for rows in results.values() for row in rows],
     }
     (output / "results.json").write_text(json.dumps(record, indent=1) + "\n")
-    try:
-        report.plot(results, title, machine.device, output / "results.png")
-    except ImportError:
-        print("\nNo plot: `pip install matplotlib` to get one.")
-    print(f"\nWritten to {output}/")
-    return int(any(OURS in row.failures for row in rows))
+    return text

@@ -38,8 +38,8 @@ def _launch(call: Call) -> Arrays:
 
     def refuse(primals: Any, tangents: Any) -> NoReturn:
         raise _core.UnsupportedError(
-            "attention: there is no second derivative. Pass the first through "
-            "jax.lax.stop_gradient, or use the plain formula for this term."
+            "attention: there is no second derivative. Pass the inputs of the inner jax.grad "
+            "through jax.lax.stop_gradient, or use the plain formula for this term."
         )
 
     final = jax.custom_jvp(mappable)
@@ -48,22 +48,21 @@ def _launch(call: Call) -> Arrays:
 
 
 def _differentiable(call: Call) -> Arrays:
-    outline = call._replace(arrays={})
+    """All three gradients are computed. JAX keeps only the residuals' latest structure, so telling
+    the backward rule which inputs were perturbed would mislead it in a cached trace."""
+    outline, names = call._replace(arrays={}), tuple(call.arrays)
 
-    def forward(primals: Arrays) -> tuple[Arrays, tuple[Arrays, dict[str, None]]]:
+    def forward(primals: Arrays) -> tuple[Arrays, Arrays]:
         arrays = {name: x.value for name, x in primals.items()}
         results = _launch(outline._replace(arrays=arrays, results=("out", "lse")))
-        wanted = dict.fromkeys(name for name in GRADIENTS if primals[name[1:]].perturbed)
-        return {name: results[name] for name in outline.results}, (arrays | results, wanted)
+        return {name: results[name] for name in outline.results}, arrays | results
 
-    def backward(saved: tuple[Arrays, dict[str, None]], arriving: Arrays) -> tuple[Arrays]:
-        arrays, wanted = saved
+    def backward(saved: Arrays, arriving: Arrays) -> tuple[Arrays]:
         given = {f"d{n}": x for n, x in arriving.items() if not isinstance(x, SymbolicZero)}
-        arrays = {"dout": jax.numpy.zeros_like(arrays["out"])} | arrays | given
-        results = _launch(Call(arrays, outline.settings, tuple(wanted))) if wanted else {}
+        arrays = {"dout": jax.numpy.zeros_like(saved["out"])} | saved | given
+        results = _launch(Call(arrays, outline.settings, GRADIENTS))
         return ({name: results.get(f"d{name}") for name in names},)
 
-    names = tuple(call.arrays)
     attend = jax.custom_vjp(lambda arrays: _launch(outline._replace(arrays=arrays)))
     attend.defvjp(forward, backward, symbolic_zeros=True)
     return dict(attend(call.arrays))

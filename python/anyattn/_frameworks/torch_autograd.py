@@ -1,7 +1,7 @@
 """PyTorch's autodiff.
 
-The formulas are registered twice: with the operators, for traced graphs, and as Functions, which
-`torch.func` needs and which spare an eager call the dispatcher.
+The one formula is registered three ways: with the operators, for traced graphs; in Functions of the
+kind that `torch.func` needs; and in one of the older kind, which halves an eager call's host time.
 """
 
 from __future__ import annotations
@@ -20,14 +20,17 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 def run(call: Call) -> dict[str, Any]:
     """Run a call that has no `out=`, recording it if any input needs a gradient."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
         if not torch._C._are_functorch_transforms_active():
             return torch_ops.dispatch(call)
         from .torch_compiled_func import record as apply
-    elif _needs_gradient(call):
+    elif not _needs_gradient(call):
+        return _run_unrecorded(call)
+    elif call.is_backward or is_traced(call):
         apply = record
     else:
-        return _run_unrecorded(call)
+        out, lse = _Eager.apply(call.arrays["q"], call.arrays["k"], call.arrays["v"], call)  # type: ignore[no-untyped-call]
+        return {"out": out, "lse": lse}
     names = call.results if call.is_backward else ("out", "lse")
     return dict(zip(names, apply(call.is_backward, *torch_ops.flatten(call)), strict=True))
 
@@ -62,7 +65,10 @@ def _run_unrecorded(call: Call) -> dict[str, Any]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    call = torch_ops.forward_call(*inputs)
+    _save_call(ctx, torch_ops.forward_call(*inputs), output)
+
+
+def _save_call(ctx: Any, call: Call, output: tuple[Any, Any]) -> None:
     ctx.names, ctx.settings = (*call.arrays, "out", "lse"), call.settings
     ctx.save_for_backward(*call.arrays.values(), *output)
     ctx.set_materialize_grads(False)
@@ -79,15 +85,35 @@ def _differentiate(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
     return (*(results.get(name) for name in GRADIENTS), *[None] * (len(needed) - len(GRADIENTS)))
 
 
-def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
-    pass
+def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+def _refuse_when_run(ctx: Any, first: Any, *others: Any) -> tuple[Any, ...]:
+    """A compiler traces this even if nothing will call it, so an operator does the refusing."""
+    arriving = first[0] if isinstance(first, list) else first
+    return tuple(
+        torch.ops.anyattn.second_derivative(x, arriving) if needed else None
+        for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+    )
+
+
+def _refuse(like: torch.Tensor, arriving: torch.Tensor) -> NoReturn:
     raise _core.UnsupportedError(
         "attention: there is no second derivative. Detach the first, or use the plain formula for "
         "this term."
     )
+
+
+class _Eager(torch.autograd.Function):
+    backward = staticmethod(_differentiate)
+
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, v: Any, call: Call) -> tuple[Any, Any]:
+        results = TENSORS.run(call._replace(results=("out", "lse")))
+        output = results["out"], results["lse"]
+        _save_call(ctx, call, output)
+        return output
 
 
 class _Forward(torch.autograd.Function):
@@ -103,8 +129,8 @@ class _Forward(torch.autograd.Function):
 
 class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
-    setup_context = staticmethod(_save_nothing)
-    backward = staticmethod(_refuse_second_derivative)
+    setup_context = staticmethod(_save_tensors)
+    backward = staticmethod(_refuse_when_run)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
@@ -112,4 +138,7 @@ class _Backward(torch.autograd.Function):
 
 
 torch.library.register_autograd("anyattn::forward", _differentiate, setup_context=_save)
-torch.library.register_autograd("anyattn::backward", _refuse_second_derivative)
+torch.library.register_autograd("anyattn::backward", _refuse_when_run, setup_context=_save_tensors)
+torch.library.define("anyattn::second_derivative", "(Tensor like, Tensor arriving) -> Tensor")
+torch.library.impl("anyattn::second_derivative", "default", _refuse)
+torch.library.register_fake("anyattn::second_derivative", lambda like, _: torch.empty_like(like))

@@ -43,6 +43,8 @@ class Tensors(EagerFramework):
             if name == "out":
                 raise BufferError("it is a negated view")
             array = array.resolve_neg()
+        if array._is_zerotensor():  # a gradient of zeros that has no memory
+            array = torch.zeros(array.shape, dtype=array.dtype, device=array.device)
         # Unlike __dlpack__, this takes a tensor on any device and makes no stream wait.
         return _core.Tensor(to_dlpack(array))
 
