@@ -16,7 +16,7 @@ LENGTHS = np.array([40, 7, 0, 33], np.int32)
 
 
 def mesh_of(kind=AxisType.Auto):
-    return jax.make_mesh((2, 2), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
+    return jax.make_mesh((2, 2), ("x", "y"), axis_types=(kind, kind), devices=jax.devices("cpu"))
 
 
 def place(mesh, arrays, specs):

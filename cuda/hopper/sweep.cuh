@@ -1,6 +1,6 @@
 // What the forward and backward kernels have in common: a persistent block in which one loader
 // thread feeds some math warpgroups, each with 64 of a tile's rows. One thread does all the
-// loading because every further warp that waits on an mbarrier slows the math warps, by about 2%.
+// loading: more of them, waiting on mbarriers, slow the math warps down.
 #pragma once
 
 #include <cstddef>

@@ -15,16 +15,17 @@ def _print_info() -> None:
     print(_info.build_info())
     for device in _info.devices():
         print(f"{device.label:<9} {device}")
-    installed = {name: metadata.version(names[0]) for name, names in _frameworks().items()}
-    print("arrays   ", ", ".join(f"{name} {version}" for name, version in installed.items()))
+    print("arrays   ", ", ".join(_frameworks()))
 
 
-def _frameworks() -> dict[str, list[str]]:
-    """Return the distributions that provide each framework, without importing any."""
-    providers = metadata.packages_distributions()
-    return {
-        name: providers[name] for name in ("numpy", "torch", "jax", "cupy") if name in providers
-    }
+def _frameworks() -> list[str]:
+    """Return each installed framework and its version, without importing any."""
+    versions = {str(x.metadata["Name"]).lower(): x.version for x in metadata.distributions()}
+    return [
+        f"{name} {version}"
+        for name, version in sorted(versions.items())
+        if name.partition("-cuda")[0] in ("numpy", "torch", "jax", "cupy") and "jax-" not in name
+    ]
 
 
 def _parser() -> argparse.ArgumentParser:

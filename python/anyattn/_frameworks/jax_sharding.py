@@ -126,7 +126,11 @@ def _partitioned(call: Call) -> dict[str, Any]:
     launch: Any = whole
     if not jax.sharding.get_abstract_mesh().manual_axes:  # under shard_map, XLA names no mesh
         launch = custom_partitioning(whole)
-        launch.def_partition(partition, sharding_rule=_rule(labels, call))
+        launch.def_partition(
+            partition,
+            sharding_rule=_rule(labels, call),
+            infer_sharding_from_operands=lambda *x: partition(*x)[2],  # the same, for GSPMD
+        )
 
     # A mesh's explicit axes are part of an array's type, so the results' must be given.
     typed = {name: jax.typeof(x).sharding for name, x in call.arrays.items()}
