@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyattn
 import numpy as np
 import pytest
-from backends import inputs
+from backends import Backend, inputs
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PRELUDE = """
@@ -41,11 +41,11 @@ def test_results_do_not_depend_on_the_thread_count(monkeypatch):
     results, tiles = [], set()
     for threads in ("1", "3", "24"):
         monkeypatch.setenv("ANYATTN_NUM_THREADS", threads)
-        results.append(anyattn.attention(*given, window=(300, 11)))
+        results.append(Backend().both_passes(*given, given[0], window=(300, 11)))
         tiles.add(anyattn.explain(*given, window=(300, 11)).tile)
     assert len(tiles) > 1
     for result in results[1:]:
-        np.testing.assert_array_equal(result, results[0])
+        np.testing.assert_equal(result, results[0])
 
 
 def test_concurrent_callers_agree_with_serial_ones(viewing_backend):
