@@ -139,6 +139,11 @@ double workspace_bytes(const Workload& workload, const Kernel& kernel, int64_t s
       lay_out_workspace(workload, kernel, {}, {.splits = splits, .parts = parts}).bytes);
 }
 
+/// Whether splits may add into the same sums, in an order that varies.
+bool splits_share_sums(const Kernel& kernel, const Problem& p) {
+  return kernel.adds_dq && p.group_size() > 1;
+}
+
 /// Whether the first query that sees a key is sure to be at a multiple of kSumRows in q.
 bool queries_start_aligned(const Problem& p) {
   if (p.packed(Side::kQueries)) return false;
@@ -158,9 +163,10 @@ bool should_add_dq(const Workload& workload, const Kernel& kernel) {
   const Problem& p = workload.problem;
   const bool all_wanted =
       p.dq.present && p.dk.present && p.dv.present && p.sharers(p.dk) == p.sharers(p.dv);
+  const int64_t splits = splits_share_sums(kernel, p) ? 2 : 1;  // any more take no more room
   return all_wanted && !p.deterministic && !p.kv_starts.present && queries_start_aligned(p) &&
          typical_keys(p) >= kKeysToAddDq * kernel.max_dim &&
-         workspace_bytes(workload, kernel, p.group_size() > 1 ? 2 : 1, 1) <= workspace_allowance(p);
+         workspace_bytes(workload, kernel, splits, 1) <= workspace_allowance(p);
 }
 
 /// The first kernel that fits sets the target, the method and the head sizes. Its peers differ in
@@ -174,9 +180,10 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {
     if (find_obstacle(kernel, p, device) != Obstacle::kNone) continue;
-    if (best == nullptr ? !kernel.adds_dq || should_add_dq(workload, kernel)
-                        : kind(kernel) == kind(*best) &&
-                              estimate_time(kernel, p, device) < estimate_time(*best, p, device)) {
+    if (best == nullptr) {
+      if (!kernel.adds_dq || should_add_dq(workload, kernel)) best = &kernel;
+    } else if (kind(kernel) == kind(*best) &&
+               estimate_time(kernel, p, device) < estimate_time(*best, p, device)) {
       best = &kernel;
     }
   }
@@ -201,11 +208,6 @@ int64_t affordable_splits(const Workload& workload, const Kernel& kernel) {
   const double each = workspace_bytes(workload, kernel, 3, 3) - two;
   const double spare = 0.99 * workspace_allowance(workload.problem) - two;  // less, for padding
   return static_cast<int64_t>(clamp(2 + spare / std::max(each, 1.0), 1.0, 1e9));
-}
-
-/// Whether splits may add into the same sums, in an order that varies.
-bool splits_share_sums(const Kernel& kernel, const Problem& p) {
-  return kernel.adds_dq && p.group_size() > 1;
 }
 
 /// A tile of keys sums over every query head that reads it, its sources. With few key heads that

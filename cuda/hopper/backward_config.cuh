@@ -9,7 +9,7 @@
 
 namespace anyattn::hopper {
 
-/// What one sweep computes. Past D = 128, dK and dV do not fit in the registers together.
+/// What one sweep computes. For wide heads, dK and dV do not fit in the registers together.
 enum class Gradients { kQ, kKV, kK, kV, kQKV };
 
 struct BackwardShape {

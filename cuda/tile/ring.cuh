@@ -1,5 +1,5 @@
-// A queue in shared memory from one loader thread to some warps. Slot and phase arithmetic exists
-// only here.
+// A queue in shared memory to some warps, from one loader thread or from warps that write together.
+// Slot and phase arithmetic exists only here.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ def _frameworks() -> list[str]:
     return [
         f"{name} {version}"
         for name, version in sorted(versions.items())
-        if name.partition("-cuda")[0] in ("numpy", "torch", "jax", "cupy") and "jax-" not in name
+        if name in ("numpy", "torch", "jax", "cupy") or name.startswith("cupy-cuda")
     ]
 
 

@@ -10,7 +10,7 @@ import jax
 import jaxlib
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from .. import _core
 from .._info import CPU, CUDA
@@ -60,7 +60,6 @@ def _lower_check(context: Any, operand: Any, *, check: Callable[[Device], object
 _checked = Primitive("anyattn_check")
 _checked.def_impl(lambda x, check: x)
 _checked.def_abstract_eval(lambda x, check: x)
-batching.defvectorized(_checked)
 mlir.register_lowering(_checked, _lower_check)
 
 

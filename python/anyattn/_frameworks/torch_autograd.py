@@ -1,7 +1,7 @@
 """PyTorch's autodiff.
 
 The one formula is registered three ways: with the operators, for traced graphs; in Functions of the
-kind that `torch.func` needs; and in one of the older kind, which halves an eager call's host time.
+kind that `torch.func` needs; and in one of the older kind, which costs an eager call less.
 """
 
 from __future__ import annotations
