@@ -21,11 +21,29 @@ Options read_options(Source& source) {
                   .cu_seqlens_k = source.tensor("cu_seqlens_k"),
                   .max_seqlen_q = source.template get<int64_t>("max_seqlen_q"),
                   .max_seqlen_k = source.template get<int64_t>("max_seqlen_k"),
-                  .deterministic = source.template get<bool>("deterministic").value_or(false)};
-  if (const DLTensor* offsets = source.tensor("q_offset")) {
-    options.q_offset = offsets;
-  } else if (const auto offset = source.template get<int64_t>("q_offset")) {
-    options.q_offset = *offset;
+                  .deterministic = source.template get<bool>("deterministic").value_or(false),
+                  .chunk = source.template get<int64_t>("chunk"),
+                  .key_range = {source.tensor("key_range_start"), source.tensor("key_range_end")},
+                  .bias = source.tensor("bias"),
+                  .mask = source.tensor("mask"),
+                  .softcap = source.template get<double>("softcap"),
+                  .alibi_slopes = source.tensor("alibi_slopes"),
+                  .sinks = source.tensor("sinks"),
+                  .dropout = source.template get<double>("dropout").value_or(0)};
+  const auto tensor_or_integer = [&](const char* name, auto& option) {
+    if (const DLTensor* tensor = source.tensor(name)) {
+      option = tensor;
+    } else if (const auto integer = source.template get<int64_t>(name)) {
+      option = *integer;
+    }
+  };
+  tensor_or_integer("q_offset", options.q_offset);
+  tensor_or_integer("seed", options.seed);
+  if (const DLTensor* offsets = source.tensor("dropout_offset")) {
+    options.dropout_offset = offsets;
+  } else if (const auto batch = source.template get<int64_t>("dropout_batch")) {
+    const auto next = [&](const char* name) { return source.template get<int64_t>(name).value_or(0); };
+    options.dropout_offset = DropoutOffset{*batch, next("dropout_head"), next("dropout_query"), next("dropout_key")};
   }
   return options;
 }
@@ -36,7 +54,7 @@ auto with_call(Source&& source, Use use) {
   const auto at = [&](const char* name) { return source.tensor(name); };
   if (const DLTensor* dout = at("dout")) {
     return use(Backward{dout, at("q"), at("k"), at("v"), at("out"), at("lse"), at("dlse"), at("dq"),
-                        at("dk"), at("dv"), read_options(source)});
+                        at("dk"), at("dv"), read_options(source), at("dbias"), at("dsinks")});
   }
   return use(Forward{at("q"), at("k"), at("v"), at("out"), at("lse"), read_options(source)});
 }

@@ -92,6 +92,8 @@ nb::dict to_dict(const GradientLayouts& layouts) {
   named["dq"] = to_tuple(layouts.dq);
   named["dk"] = to_tuple(layouts.dk);
   named["dv"] = to_tuple(layouts.dv);
+  if (layouts.dbias) named["dbias"] = to_tuple(*layouts.dbias);
+  if (layouts.dsinks) named["dsinks"] = to_tuple(*layouts.dsinks);
   return named;
 }
 

@@ -22,6 +22,8 @@ DLDataType to_dlpack(ffi::DataType type) {
   if (type == ffi::BF16) return {kDLBfloat, bits, 1};
   if (type == ffi::F16 || type == ffi::F32 || type == ffi::F64) return {kDLFloat, bits, 1};
   if (type == ffi::S32 || type == ffi::S64) return {kDLInt, bits, 1};
+  if (type == ffi::U32) return {kDLUInt, bits, 1};
+  if (type == ffi::PRED) return {kDLBool, bits, 1};
   return {kDLOpaqueHandle, bits, 1};
 }
 

@@ -25,6 +25,7 @@ anyattn_add_objects(anyattn_core
   core/inputs.cpp
   core/overlap.cpp
   core/planner.cpp
+  core/scoring.cpp
   core/tensor.cpp
   core/validate.cpp
   core/workload.cpp
@@ -33,15 +34,17 @@ anyattn_add_objects(anyattn_core
   cpu/memory.cpp
   cpu/tasks.cpp
   cpu/thread_pool.cpp)
-set_source_files_properties(cpu/memory.cpp PROPERTIES COMPILE_DEFINITIONS ANYATTN_ISA=baseline)
+set_source_files_properties(cpu/memory.cpp PROPERTIES COMPILE_DEFINITIONS ANYATTN_ISA=baseline
+  COMPILE_OPTIONS -Wno-psabi)
 target_include_directories(anyattn_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
-# The CPU kernels, once for each instruction set.
+# The CPU kernels, once for each instruction set. Vectors wider than a register pass only between
+# inlined functions, so the warning about their calling convention does not apply.
 function(anyattn_add_cpu_kernels isa target)
   anyattn_add_objects(anyattn_${isa} cpu/kernels.cpp)
   target_compile_definitions(anyattn_${isa} PRIVATE
     ANYATTN_ISA=${isa} ANYATTN_TARGET=${target} ANYATTN_LIST=${isa}_kernels)
-  target_compile_options(anyattn_${isa} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+  target_compile_options(anyattn_${isa} PRIVATE -O3 -ffp-contract=fast -Wno-psabi ${ARGN})
 endfunction()
 
 anyattn_add_cpu_kernels(baseline kBaseline)

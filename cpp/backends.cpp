@@ -50,6 +50,10 @@ std::span<const Kernel> kernel_table() {
     add(hopper::forward_fp16);
     add(hopper::backward_bf16);
     add(hopper::backward_fp16);
+    add(hopper::general_forward_bf16);
+    add(hopper::general_forward_fp16);
+    add(hopper::general_backward_bf16);
+    add(hopper::general_backward_fp16);
 #endif
 #ifdef ANYATTN_WITH_AVX
     add(cpu::avx512_kernels);
@@ -71,10 +75,10 @@ Device find_device(DLDevice device) {
 
 const Memory& memory_of([[maybe_unused]] Platform platform) {
 #ifdef ANYATTN_WITH_HOPPER
-  static constexpr Memory kCuda{portable::copy_rows, runtime::zero, runtime::read};
+  static constexpr Memory kCuda{portable::gather_rows, portable::sum_rows, runtime::zero, runtime::read};
   if (platform == Platform::kCuda) return kCuda;
 #endif
-  static constexpr Memory kCpu{cpu::copy_rows, cpu::zero, nullptr};
+  static constexpr Memory kCpu{nullptr, cpu::copy_rows, cpu::zero, nullptr};
   return kCpu;
 }
 

@@ -66,7 +66,12 @@ class Backend:
         return np.asarray(array)
 
     def put_options(self, options):
-        return {n: self.put(x) if isinstance(x, np.ndarray) else x for n, x in options.items()}
+        def put(x):
+            if isinstance(x, tuple):
+                return tuple(map(put, x))
+            return self.put(x) if isinstance(x, np.ndarray) else x
+
+        return {name: put(x) for name, x in options.items()}
 
     def attention(self, q, k, v, **options):
         given = [self.put(x) for x in (q, k, v)]
@@ -81,13 +86,12 @@ class Backend:
         return out, lse
 
     def both_passes(self, q, k, v, dout, dlse=None, **options):
-        """Returns out, lse, dq, dk and dv."""
+        """Returns out, lse, dq, dk, dv, and any dbias and dsinks."""
         given, options = [self.put(x) for x in (q, k, v)], self.put_options(options)
         out, lse = anyattn.attention(*given, return_lse=True, **options)
         dlse = None if dlse is None else self.put(dlse)
         found = anyattn.attention_backward(self.put(dout), *given, out, lse, dlse=dlse, **options)
-        assert found.bias is found.sinks is None
-        return [self.get(x) for x in (out, lse, found.q, found.k, found.v)]
+        return [self.get(x) for x in (out, lse, *found) if x is not None]
 
     def check_both(self, q, k, v, dout=None, dlse=None, **options):
         dout = arriving(q, v) if dout is None else dout

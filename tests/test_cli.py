@@ -80,7 +80,7 @@ def test_bench_fails_if_we_are_wrong(bench, monkeypatch):
 @pytest.mark.parametrize("spoilt", range(3))
 def test_bench_checks_every_gradient(bench, monkeypatch, spoilt):
     def wrong(case, *inputs):
-        call = contenders._ours(case, *inputs)
+        call = contenders._ours({}, case, *inputs)
         return lambda: [1.01 * x if i == spoilt else x for i, x in enumerate(call())]
 
     monkeypatch.setattr(contenders, "peers", lambda *_: {"wrong": wrong})

@@ -29,6 +29,17 @@ struct Span {
     return begin <= other.begin && other.end <= end;
   }
 
+  /// The indices that are in both. If there are none it may be reversed.
+  [[nodiscard]] ANYATTN_INLINE Span operator&(Span other) const {
+    return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
+  }
+
+  /// The least span that covers both.
+  [[nodiscard]] ANYATTN_INLINE Span operator|(Span other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};
+  }
+
   /// The part of this span that lies in `outer`.
   [[nodiscard]] ANYATTN_INLINE Span within(Span outer) const {
     return {clamp(begin, outer.begin, outer.end), clamp(end, outer.begin, outer.end)};
@@ -92,6 +103,56 @@ class Band {
   // Row i sees column j where first_ <= j - i <= last_.
   int32_t first_ = 0;
   int32_t last_ = 0;
+};
+
+/// Squares along the diagonal: a row sees the columns of its own chunk. It knows nothing of
+/// padding, so it only ever narrows a band.
+class Chunks {
+ public:
+  /// Sizes and offsets are held to this, so that their sums cannot overflow.
+  static constexpr int64_t kFarthest = int64_t{1} << 61;
+
+  Chunks() = default;
+
+  /// A size of 0 is one chunk that holds everything.
+  ANYATTN_INLINE Chunks(int64_t size, int64_t q_offset, int32_t first_key) {
+    if (size == 0) return;
+    size_ = clamp<int64_t>(size, 1, kFarthest);
+    first_row_ = first_key - clamp(q_offset, -kFarthest, kFarthest);
+    first_column_ = first_key;
+  }
+
+  [[nodiscard]] ANYATTN_INLINE Chunks transposed() const {
+    Chunks flipped = *this;
+    flipped.first_row_ = first_column_, flipped.first_column_ = first_row_;
+    return flipped;
+  }
+
+  [[nodiscard]] ANYATTN_INLINE Span seen_by(int32_t row) const {
+    const int64_t place = row - first_row_;
+    if (place < 0) return {};
+    if (place < size_) return {column_at(0), column_at(size_)};
+    // A later chunk with a place past 32 bits starts past every key.
+    if (place > UINT32_MAX) return {INT32_MAX, INT32_MAX};
+    const int64_t start = place - static_cast<uint32_t>(place) % static_cast<uint32_t>(size_);
+    return {column_at(start), column_at(start + size_)};
+  }
+
+  /// For one row or more. They mean what Band's do.
+  [[nodiscard]] ANYATTN_INLINE Span seen_by_any(Span rows) const {
+    return {seen_by(rows.begin).begin, seen_by(rows.end - 1).end};
+  }
+  [[nodiscard]] ANYATTN_INLINE Span seen_by_all(Span rows) const {
+    return {seen_by(rows.end - 1).begin, seen_by(rows.begin).end};
+  }
+
+ private:
+  [[nodiscard]] ANYATTN_INLINE int32_t column_at(int64_t place) const {
+    return static_cast<int32_t>(clamp<int64_t>(first_column_ + place, 0, INT32_MAX));
+  }
+
+  int64_t size_ = kFarthest;
+  int64_t first_row_ = 0, first_column_ = 0;  // where the first chunk starts
 };
 
 }  // namespace anyattn::core

@@ -48,7 +48,7 @@ void launch(Problem problem, const Decision& decision, int device, const Context
       problem.sharers(problem.dk) != problem.sharers(problem.dv)) {
     const Operand dv = std::exchange(problem.dv, {});
     decision.kernel->launch(each);
-    problem.dq = problem.dk = {};
+    problem.dq = problem.dk = problem.dbias = problem.dsinks = {};
     problem.dv = dv;
   }
   decision.kernel->launch(each);
@@ -75,15 +75,17 @@ void execute(const Workload& workload, const Decision& decision, const Device& d
   for (int64_t i = 0; i < launches; ++i) {
     const Problem callers = workload.problem_of(i), kernels = inner.problem_of(i);
     for (const Staging& staging : stagings) {
+      if (staging.role == Role::kTally)
+        memory.zero((kernels.*staging.operand).data, staging.bytes, device.index, context);
       if (staging.role != Role::kCopy) continue;
-      memory.copy({callers.*staging.operand, kernels.*staging.operand, staging.extents},
+      memory.gather({callers.*staging.operand, kernels.*staging.operand, staging.extents},
                   device.index, context);
     }
     launch(kernels, decision, device.index, context);
     for (const Staging& staging : stagings) {  // a later launch's sum replaces this one
       if (staging.role != Role::kSum) continue;
-      memory.copy({kernels.*staging.operand, callers.*staging.operand, staging.extents,
-                   decision.keys.parts},
+      memory.sum({kernels.*staging.operand, callers.*staging.operand, staging.extents,
+                   staging.terms},
                   device.index, context);
     }
   }

@@ -37,7 +37,7 @@ void check_offsets(const char* name, const Operand& offsets, int64_t sequences, 
 
 void check_lengths(const char* name, const Operand& lengths, const Problem& p, Side side) {
   for (int64_t i = 0; lengths.present && i < p.batch.product(); ++i) {
-    const Batch at{i / p.batch.inner, i % p.batch.inner};
+    const Batch at = p.batch.at(i);
     const int64_t length = lengths.integer(at, 0, 0), room = p.room(side, at).size;
     require(length >= 0 && length <= room, name, " has ", length, ", for sequence ", i,
             "; it must be from 0 to that sequence's ", room, " tokens.");

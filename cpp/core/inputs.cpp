@@ -13,7 +13,7 @@ constexpr int64_t kLongestAxis = std::numeric_limits<int32_t>::max();
 
 DType checked_dtype(const Tensor& q, const Tensor& k, const Tensor& v) {
   const std::optional<DType> dtype = q.dtype();
-  if (!dtype || dtype == DType::kInt32 || dtype == DType::kInt64) {
+  if (!dtype || !is_float(*dtype)) {
     fail<TypeError>("q is ", q.type_name(),
                     "; it must be float16, bfloat16, float32 or float64. Cast q, k and v.");
   }
@@ -127,16 +127,9 @@ void check_sizes(const Inputs& in) {
 
 void check_index_option(const IndexOption& option, const Inputs& in) {
   const Tensor& tensor = option.tensor;
-  require<TypeError>(tensor.dtype() == DType::kInt32 || tensor.dtype() == DType::kInt64,
-                     tensor.name(), " is ", tensor.type_name(), "; it must be int32 or int64.");
-  in.check_placement(tensor);
+  in.check_integers(tensor);
   if (option.is_offsets()) return;
-  const auto rank = static_cast<int>(in.batch.size());
-  bool broadcasts = tensor.rank() <= rank;
-  for (int axis = -1; broadcasts && axis >= -tensor.rank(); --axis) {
-    broadcasts = tensor.size(axis) == 1 || tensor.size(axis) == in.batch[rank + axis];
-  }
-  require(broadcasts, tensor.name(), " has shape ", tensor.shape(),
+  require(tensor.broadcasts_to(in.batch), tensor.name(), " has shape ", tensor.shape(),
           "; it must be one integer, or broadcast to the batch shape ", Shape{in.batch}, ".");
 }
 
@@ -158,7 +151,8 @@ void check_options(const Options& options) {
 /// In right-padded self-attention, kv_lengths alone would shift every query's position.
 void check_positions_are_meant(const Inputs& in) {
   const Options& options = in.options;
-  const bool positional = options.causal || options.window.left || options.window.right;
+  const bool positional = options.causal || options.window.left || options.window.right ||
+ options.chunk || options.alibi_slopes != nullptr;
   const bool padded = options.cu_seqlens_q == nullptr && options.cu_seqlens_k == nullptr;
   const bool placed = options.q_lengths != nullptr || options.q_offset.index() != 0;
   const int64_t length = in.q.size(kToken);
@@ -195,6 +189,7 @@ Inputs::Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTenso
   check_sizes(*this);
   for (const IndexOption& option : indices) check_index_option(option, *this);
   check_options(options);
+  scoring = check_scoring(*this);
   check_positions_are_meant(*this);
 }
 
@@ -217,6 +212,12 @@ DType Inputs::lse_dtype() const {
 void Inputs::check_placement(const Tensor& tensor) const {
   check_device(tensor, q);
   check_aligned(tensor);
+}
+
+void Inputs::check_integers(const Tensor& tensor) const {
+  require<TypeError>(tensor.dtype() == DType::kInt32 || tensor.dtype() == DType::kInt64,
+                     tensor.name(), " is ", tensor.type_name(), "; it must be int32 or int64.");
+  check_placement(tensor);
 }
 
 }  // namespace anyattn::core

@@ -7,6 +7,7 @@
 
 #include "anyattn/attention.h"
 #include "core/problem.h"
+#include "core/scoring.h"
 #include "core/tensor.h"
 
 namespace anyattn::core {
@@ -31,6 +32,7 @@ struct Inputs {
   DType dtype;
   std::vector<IndexOption> indices;
   std::vector<int64_t> batch;  ///< With a packed side, the number of sequences
+  Scoring scoring;
 
   Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTensor* v_tensor,
          const Options& given);
@@ -41,6 +43,8 @@ struct Inputs {
 
   /// Checks that another tensor of the call is on q's device, and at an address fit for its type.
   void check_placement(const Tensor& tensor) const;
+  /// The same, and that it holds int32 or int64.
+  void check_integers(const Tensor& tensor) const;
 };
 
 /// The end of most messages about shapes.

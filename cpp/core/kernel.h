@@ -12,6 +12,8 @@
 
 namespace anyattn::core {
 
+inline constexpr Extents kOnce{{1, 1}, 1, 1, 1};
+
 /// How the planner spreads one side's tiles over the workers.
 struct Schedule {
   Tile tile;
@@ -28,8 +30,14 @@ struct Schedule {
   int64_t cached_columns = 0;
   /// Key side: the tiles into which the query heads that read a key head are divided.
   int64_t splits = 1;
-  /// The float32 heads of dk and dv that those add into: one each, or one for all.
+  /// The float32 heads of dk and dv that those add into: one each, or one for all. On the query
+  /// side, those of dbias.
   int64_t parts = 1;
+  /// Query side: what an element of dbias sums. Along the queries, or the keys, tiles add into the
+  /// same rows, or columns, of a float32 sum that is one tile long, and that is summed afterwards.
+  Extents dbias_terms = kOnce;
+  /// Query side: the tiles that add to the same part of dbias go to one block, one after another.
+  bool ordered = false;
 };
 
 /// A GPU's queue: this header, then for a packed side the table.
@@ -70,28 +78,33 @@ struct Kernel {
   /// Scores a second on full tiles, relative to the other kernels for the same head sizes.
   double speed = 1;
   int64_t shared_bytes = 0;
-  bool needs_tensor_maps = false;  ///< Then q, k, v and dout are copied unless they fit one
+  bool needs_tensor_maps = false;  ///< Then q, k, v, dout and bias are copied unless they fit one
   bool needs_statistics = false;
   /// Whether the key side's sweep adds dq up in `dq_sums`, in an order that varies.
   bool adds_dq = false;
+  bool general = false;  ///< Whether it takes more than plain scores
+  /// Then `mask` and `key_range` are summed up in the workspace, and dbias is added up there.
+  bool surveys_masks = false;
   void (*launch)(const Launch&) = nullptr;
 };
 
 /// A back end's rows, as constant data.
 using KernelList = std::span<const Kernel>;
 
-/// Head h of `to` becomes the sum of heads h * parts to h * parts + parts - 1 of `from`. Either
-/// `from` is float32 or wider, or it has `to`'s type and `to` has aligned, padded rows.
+/// Each element of `to` becomes the sum of `terms` adjacent tokens, heads and columns of `from`.
 struct Copy {
   Operand from, to;
   Extents extents;  ///< `to`'s
-  int64_t parts = 1;
+  Extents terms = kOnce;
 };
 
 /// What the core has a platform do besides its kernels. All of it is ordered on the context's
 /// stream.
 struct Memory {
-  void (*copy)(const Copy&, int device, const Context&);
+  /// One term, into aligned, padded rows of `from`'s type or float32. Null where none is needed.
+  void (*gather)(const Copy&, int device, const Context&);
+  /// From aligned, padded rows of float32 or wider.
+  void (*sum)(const Copy&, int device, const Context&);
   void (*zero)(void* memory, size_t bytes, int device, const Context&);
   /// Waits, and copies to the host. Null where the host can read the memory as it is.
   void (*read)(void* to, const void* from, size_t bytes, int device, const Context&);

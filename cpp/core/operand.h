@@ -8,11 +8,14 @@
 
 namespace anyattn::core {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt32, kBool };
+
+ANYATTN_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
 
 ANYATTN_INLINE constexpr int64_t size_of(DType dtype) {
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
-  return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
+  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
+  return dtype == DType::kBool ? 1 : 4;
 }
 
 /// In bytes: what a GPU's widest loads need.
@@ -24,6 +27,9 @@ struct Batch {
   int64_t inner = 0;
 
   [[nodiscard]] ANYATTN_INLINE int64_t product() const { return outer * inner; }
+  /// The `index`-th place within these sizes.
+  [[nodiscard]] ANYATTN_INLINE Batch at(int64_t index) const { return {index / inner, index % inner}; }
+  ANYATTN_INLINE Batch operator+(Batch other) const { return {outer + other.outer, inner + other.inner}; }
   bool operator==(const Batch&) const = default;
 };
 
@@ -40,7 +46,8 @@ struct Strides {
 /// The size of each axis that `Strides` has.
 using Extents = Strides;
 
-/// Any tensor of a call, seen as [batch, batch, token, head, column].
+/// Any tensor of a call, seen as [batch, batch, token, head, column]. In one that has the scores'
+/// shape the tokens are queries and the columns keys.
 struct Operand {
   std::byte* data = nullptr;
   Strides strides;
@@ -64,11 +71,11 @@ struct Operand {
            token * strides.token + head * strides.head;
   }
 
-  /// An element of an int32 or int64 operand, or `otherwise` if the call has none.
+  /// An element of an integer operand, or `otherwise` if the call has none. uint32 reads as int32.
   [[nodiscard]] ANYATTN_INLINE int64_t integer(Batch batch, int64_t token,
                                                int64_t otherwise) const {
     if (!present) return otherwise;
-    return dtype == DType::kInt32 ? *row_of<const int32_t>(batch, token, 0)
+    return dtype != DType::kInt64 ? *row_of<const int32_t>(batch, token, 0)
                                   : *row_of<const int64_t>(batch, token, 0);
   }
 

@@ -20,12 +20,15 @@ constexpr int64_t kQueriesPerSplit = 512;
 /// than adding dq up in memory.
 constexpr double kKeysToAddDq = 8;
 constexpr double kKeysToSplitForCache = 3000;
+/// However large a bias is, its gradient may have this many float32 sums.
+constexpr double kLeastDbiasParts = 4;
 
 /// Why a kernel cannot serve, from the farthest miss to the nearest.
-enum class Obstacle : uint8_t { kTarget, kDType, kHeadSize, kSharedMemory, kNone };
+enum class Obstacle : uint8_t { kTarget, kScores, kDType, kHeadSize, kSharedMemory, kNone };
 
 Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& device) {
   if (kernel.pass != p.pass || !runs_on(kernel.target, device.target)) return Obstacle::kTarget;
+  if (!kernel.general && !p.has_plain_scores()) return Obstacle::kScores;
   if (kernel.dtype != p.q.dtype) return Obstacle::kDType;
   if (p.dim > kernel.max_dim || p.value_dim > kernel.max_value_dim) return Obstacle::kHeadSize;
   return kernel.shared_bytes > device.shared_bytes ? Obstacle::kSharedMemory : Obstacle::kNone;
@@ -92,12 +95,11 @@ double typical_keys(const Problem& p) {
   const auto reach = [&](int64_t limit, double unlimited) {
     return limit == Reach::kUnlimited ? unlimited : static_cast<double>(limit);
   };
+  const double most = p.chunk == 0 ? keys : std::min(keys, static_cast<double>(p.chunk));
   return p.reach == Reach{}
-             ? keys
-             : std::min(keys, reach(p.reach.left, side) + reach(p.reach.right, side));
+             ? most
+             : std::min(most, reach(p.reach.left, side) + reach(p.reach.right, side));
 }
-
-bool tiles_are_equal(const Problem& p) { return p.reach == Reach{} && !p.ragged(); }
 
 /// In arbitrary units. It counts what a tile's size wastes: rows and keys that only pad a tile,
 /// scores beside a mask's diagonals, and workers that idle in the last wave.
@@ -107,7 +109,7 @@ double estimate_time(const Kernel& kernel, const Problem& p, const Device& devic
       static_cast<double>(std::min<int64_t>(round_up(rows, step), kernel.tile.queries));
   double waves = static_cast<double>(tile_count(kernel, p)) / device.processors;
   double keys = typical_keys(p);
-  if (tiles_are_equal(p)) {
+  if (p.sees_everything()) {
     waves = std::ceil(waves);
   } else {
     waves = std::max(waves, 1.0);
@@ -158,13 +160,14 @@ bool queries_start_aligned(const Problem& p) {
 
 /// Whether a kernel that adds dq up is allowed, and worth it. It multiplies whole tiles of keys,
 /// and whole pieces of queries, so neither may start with rows that are never seen: those may hold
-/// NaN.
+/// NaN. It has no room for a bias, and a `key_range` mostly leaves short sequences.
 bool should_add_dq(const Workload& workload, const Kernel& kernel) {
   const Problem& p = workload.problem;
   const bool all_wanted =
       p.dq.present && p.dk.present && p.dv.present && p.sharers(p.dk) == p.sharers(p.dv);
   const int64_t splits = splits_share_sums(kernel, p) ? 2 : 1;  // any more take no more room
   return all_wanted && !p.deterministic && !p.kv_starts.present && queries_start_aligned(p) &&
+         !p.bias.present && !p.has_key_range() &&
          typical_keys(p) >= kKeysToAddDq * kernel.max_dim &&
          workspace_bytes(workload, kernel, splits, 1) <= workspace_allowance(p);
 }
@@ -175,7 +178,7 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
                             std::span<const Kernel> table) {
   const Problem& p = workload.problem;
   const auto kind = [](const Kernel& kernel) {
-    return std::tie(kernel.target, kernel.adds_dq, kernel.max_dim, kernel.max_value_dim);
+    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.max_dim, kernel.max_value_dim);
   };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {
@@ -222,7 +225,7 @@ int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t ti
   const int64_t sources = sharers * p.group_size();
   const bool shared = splits_share_sums(kernel, p);
   // Unequal tiles drift apart, and several heads' queries and dq do not fit in L2 together.
-  if (shared && !tiles_are_equal(p) && typical_keys(p) >= kKeysToSplitForCache)
+  if (shared && !p.sees_everything() && typical_keys(p) >= kKeysToSplitForCache)
     return p.group_size();
   if (tiles == 0 || tiles >= wanted_tiles || sources <= 1) return 1;
   const int64_t most = std::min({sources, shared ? sources : affordable_splits(workload, kernel),
@@ -232,6 +235,26 @@ int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t ti
     if (sources % even == 0) return even;
   }
   return clamp<int64_t>(most, 1, enough);
+}
+
+/// Tiles add to a broadcast dbias in any order, unless the call is deterministic. Then all those
+/// that add to the same rows go to one block. If that leaves too few chains of tiles to fill the
+/// GPU they are cut up, at the price of a float32 sum for each part. Returns the number of chains.
+int64_t order_for_dbias(const Problem& p, const Device& device, Schedule& schedule) {
+  const Extents own = p.extents_of(p.dbias), &terms = schedule.dbias_terms;
+  const Tile tile = schedule.tile;
+  const int64_t heads = own.batch.product() * own.head;
+  const int64_t chains = heads * ceil_div<int64_t>(own.token, tile.queries);
+  const int64_t length =
+      terms.batch.product() * terms.head * ceil_div<int64_t>(terms.token, tile.queries);
+  const double part_bytes = sizeof(float) * static_cast<double>(heads) *
+                            static_cast<double>(own.token == 1 ? tile.queries : own.token) *
+                            static_cast<double>(own.column == 1 ? tile.keys : own.column);
+  const double affordable = clamp(workspace_allowance(p) / 2 / part_bytes, kLeastDbiasParts, 1e9);
+  const int64_t wanted = ceil_div<int64_t>(int64_t{3} * device.processors, chains);
+  schedule.ordered = true;
+  schedule.parts = std::min({length, wanted, static_cast<int64_t>(affordable)});
+  return chains * schedule.parts;
 }
 
 Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side side,
@@ -249,11 +272,16 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
   tiles *= schedule.splits;
   require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ", rows,
           " tokens; on a GPU the limit is 2^31 - 1. Split the batch.");
+  if (of_queries && p.dbias.present) {
+    schedule.dbias_terms = p.terms_of(p.dbias);
+    if (p.deterministic && tiles > 0 && schedule.dbias_terms != kOnce)
+      tiles = order_for_dbias(p, device, schedule);
+  }
 
   schedule.workers = static_cast<int>(clamp<int64_t>(tiles, 1, device.processors));
   schedule.queued = tiles > device.processors || p.packed(side);
   schedule.table_entries = p.packed(side) ? per_head : 0;
-  if (!tiles_are_equal(p)) {
+  if (!p.sees_everything()) {
     // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
     // through as well, so the columns get a third of it.
     const int64_t column_bytes = size_of(p.q.dtype) * (p.dim + p.value_dim) +

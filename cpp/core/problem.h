@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/band.h"
+#include "core/dropout.h"
 #include "core/operand.h"
 
 namespace anyattn::core {
@@ -27,7 +28,12 @@ struct Room {
 struct Sequence {
   Room rows, columns;
   Band band;
+  Chunks chunks;
+  int64_t shift = 0;  ///< Row i and column i + shift are at the same position
 };
+
+/// A bias at or below this counts as -inf, since models write masks as -1e9 or the type's minimum.
+inline constexpr float kHidingBias = -0x1p29F;
 
 struct Problem {
   /// A packed side also has the tokens before its first offset and those after its last. They are
@@ -36,6 +42,11 @@ struct Problem {
 
   /// `dq_sums` is padded to whole pieces of this size.
   static constexpr int kSumRows = 16, kSumColumns = 8;
+
+  /// A GPU sums `mask` and `key_range` up in cells of this many queries or keys.
+  static constexpr int kCell = 64;
+  /// The keys of a row of `mask_bits` are padded to a multiple of this.
+  static constexpr int kMaskKeys = 128;
 
   Pass pass = Pass::kForward;
   Batch batch;  ///< With a packed side, only the inner axis is used
@@ -54,11 +65,42 @@ struct Problem {
   Operand q_lengths, kv_lengths, kv_starts;
   Operand cu_seqlens_q, cu_seqlens_k;  ///< Indexed as tokens
 
+  Operand bias, dbias, mask;
+  Operand range_starts, range_ends;
+  Operand alibi_slopes, sinks, dsinks;
+  Operand seeds, dropout_offsets;  ///< Replace `dropout`'s own when present. Indexed as tokens.
+  Operand numbering;               ///< Has no memory: a sequence's offset in it is its number
+
+  // Workspace of a GPU: `mask` and `key_range` as its kernels read them. See attention/survey.cuh.
+  Operand mask_bits, query_cells, key_cells;
+  Operand ranges, outlines, key_hulls;
+
   double scale = 0;
   bool has_q_offset = false;  ///< Otherwise each sequence's last query lines up with its last key
   int64_t q_offset = 0;
   Reach reach;
   bool deterministic = false;
+  int64_t chunk = 0;   ///< 0 for none
+  double softcap = 0;  ///< Likewise
+  Dropout dropout;
+  int64_t first_number = 0;  ///< Of this launch's sequences
+  /// The caller's bias is the same for all keys. A copy then repeats it for kRowAlignment bytes.
+  bool flat_bias = false;
+
+  [[nodiscard]] ANYATTN_INLINE bool has_key_range() const {
+    return range_starts.present || range_ends.present;
+  }
+
+  /// Whether anything but the band hides keys.
+  [[nodiscard]] ANYATTN_INLINE bool has_masks() const {
+    return mask.present || has_key_range() || chunk != 0;
+  }
+
+  /// Whether the scores are only scaled and held to the band. Sinks do not touch them.
+  [[nodiscard]] ANYATTN_INLINE bool has_plain_scores() const {
+    return !has_masks() && !bias.present && !alibi_slopes.present && softcap == 0 &&
+           dropout.rate == 0;
+  }
 
   /// The query heads that share a key head.
   [[nodiscard]] ANYATTN_INLINE int64_t group_size() const {
@@ -75,11 +117,32 @@ struct Problem {
            cu_seqlens_k.present;
   }
 
-  /// Along each batch axis, the sequences whose parts of a broadcast gradient are summed.
+  /// Whether every query sees every key, so that all tiles are alike.
+  [[nodiscard]] bool sees_everything() const {
+    return reach == Reach{} && !ragged() && !has_masks();
+  }
+
+  /// Along each of the scores' axes, the terms that one element of a broadcast gradient sums.
+  [[nodiscard]] ANYATTN_INLINE Extents terms_of(const Operand& gradient) const {
+    const Strides& s = gradient.strides;
+    return {{s.batch.outer == 0 ? batch.outer : 1, s.batch.inner == 0 ? batch.inner : 1},
+            s.token == 0 ? queries : 1,
+            s.head == 0 ? heads : 1,
+            s.column == 0 ? keys : 1};
+  }
+
+  /// The elements that such a gradient has of its own.
+  [[nodiscard]] ANYATTN_INLINE Extents extents_of(const Operand& tensor) const {
+    const Strides& s = tensor.strides;
+    return {{s.batch.outer == 0 ? 1 : batch.outer, s.batch.inner == 0 ? 1 : batch.inner},
+            s.token == 0 ? 1 : queries,
+            s.head == 0 ? 1 : heads,
+            s.column == 0 ? 1 : keys};
+  }
+
+  /// Along each batch axis, the sequences whose parts of dk or dv are summed.
   [[nodiscard]] ANYATTN_INLINE Batch sharers(const Operand& gradient) const {
-    if (!gradient.present || packed(Side::kKeys)) return {1, 1};
-    return {gradient.strides.batch.outer == 0 ? batch.outer : 1,
-            gradient.strides.batch.inner == 0 ? batch.inner : 1};
+    return !gradient.present || packed(Side::kKeys) ? Batch{1, 1} : terms_of(gradient).batch;
   }
 
   /// The same for a side's results. A launch that has both dk and dv shares them alike.
@@ -113,22 +176,45 @@ struct Problem {
   [[nodiscard]] ANYATTN_INLINE Sequence sequence(Side side, Batch at) const {
     const Room q_room = room(Side::kQueries, at), kv_room = room(Side::kKeys, at);
     Band band;
+    Chunks chunks;
+    int64_t shift = 0;
     if (has(at) && heads > 0) {
       const int32_t length = held_to(q_lengths.integer(at, 0, q_room.size), q_room.size);
       const int32_t end = held_to(kv_lengths.integer(at, 0, kv_room.size), kv_room.size);
-      band = {length,
-              {held_to(kv_starts.integer(at, 0, 0), end), end},
-              q_offsets.integer(at, 0, has_q_offset ? q_offset : end - length),
-              reach};
+      const int32_t start = held_to(kv_starts.integer(at, 0, 0), end);
+      const int64_t offset = q_offsets.integer(at, 0, has_q_offset ? q_offset : end - length);
+      band = {length, {start, end}, offset, reach};
+      chunks = {chunk, offset, start};
+      shift = clamp(offset, -Chunks::kFarthest, Chunks::kFarthest);
     }
-    if (side == Side::kQueries) return {q_room, kv_room, band};
-    return {kv_room, q_room, band.transposed()};
+    if (side == Side::kQueries) return {q_room, kv_room, band, chunks, shift};
+    return {kv_room, q_room, band.transposed(), chunks.transposed(), -shift};
+  }
+
+  /// The keys that `key_range` leaves a query. It is never reversed.
+  [[nodiscard]] ANYATTN_INLINE Span key_range(Batch at, int32_t query) const {
+    const int32_t end = held_to(range_ends.integer(at, query, keys), keys);
+    return {held_to(range_starts.integer(at, query, 0), end), end};
+  }
+
+  /// The sequence whose sinks a sequence, or a gap, has.
+  [[nodiscard]] ANYATTN_INLINE Batch sinks_for(Batch at) const { return has(at) ? at : Batch{}; }
+
+  [[nodiscard]] ANYATTN_INLINE DropoutHead dropout_of(Batch at, int64_t head) const {
+    const uint64_t high = seeds.integer(at, 0, 0), low = seeds.integer(at, 1, 0) & UINT32_MAX;
+    const Operand& given = dropout_offsets;
+    const DropoutOffset& first = dropout.offset;
+    return DropoutHead::of(
+        seeds.present ? high << 32 | low : dropout.seed,
+        {given.integer(at, 0, first.batch), given.integer(at, 1, first.head), given.integer(at, 2, first.query), given.integer(at, 3, first.key)},
+        first_number + numbering.offset(at, 0, 0), head);
   }
 
   [[nodiscard]] Extents q_extents() const { return {batch, queries, heads, dim}; }
   [[nodiscard]] Extents k_extents() const { return {batch, keys, kv_heads, dim}; }
   [[nodiscard]] Extents v_extents() const { return {batch, keys, kv_heads, value_dim}; }
   [[nodiscard]] Extents out_extents() const { return {batch, queries, heads, value_dim}; }
+  [[nodiscard]] Extents score_extents() const { return {batch, queries, heads, keys}; }
 
   /// A row for each query of each head. Unlike the above, it counts a packed q's rows once.
   [[nodiscard]] Extents each_query(int64_t columns) const {
@@ -150,23 +236,18 @@ struct Problem {
 using Member = Operand Problem::*;
 
 /// Every operand, for code that treats them alike.
-inline constexpr std::array kOperands = {&Problem::q,
-                                         &Problem::k,
-                                         &Problem::v,
-                                         &Problem::out,
-                                         &Problem::lse,
-                                         &Problem::dout,
-                                         &Problem::dlse,
-                                         &Problem::dq,
-                                         &Problem::dk,
-                                         &Problem::dv,
-                                         &Problem::statistics,
-                                         &Problem::q_offsets,
-                                         &Problem::q_lengths,
-                                         &Problem::kv_lengths,
-                                         &Problem::kv_starts,
-                                         &Problem::cu_seqlens_q,
-                                         &Problem::cu_seqlens_k,
-                                         &Problem::dq_sums};
+// clang-format off
+inline constexpr std::array kOperands = {
+    &Problem::q, &Problem::k, &Problem::v, &Problem::out, &Problem::lse,
+    &Problem::dout, &Problem::dlse, &Problem::dq, &Problem::dk, &Problem::dv,
+    &Problem::statistics, &Problem::dq_sums,
+    &Problem::q_offsets, &Problem::q_lengths, &Problem::kv_lengths, &Problem::kv_starts,
+    &Problem::cu_seqlens_q, &Problem::cu_seqlens_k,
+    &Problem::bias, &Problem::dbias, &Problem::mask, &Problem::range_starts, &Problem::range_ends,
+    &Problem::alibi_slopes, &Problem::sinks, &Problem::dsinks,
+    &Problem::seeds, &Problem::dropout_offsets, &Problem::numbering,
+    &Problem::mask_bits, &Problem::query_cells, &Problem::key_cells,
+    &Problem::ranges, &Problem::outlines, &Problem::key_hulls};
+// clang-format on
 
 }  // namespace anyattn::core

@@ -46,6 +46,8 @@ DLDataType to_dlpack(DType dtype) {
   const auto bits = static_cast<uint8_t>(8 * size_of(dtype));
   if (dtype == DType::kBFloat16) return {kDLBfloat, bits, 1};
   if (dtype == DType::kInt32 || dtype == DType::kInt64) return {kDLInt, bits, 1};
+  if (dtype == DType::kUInt32) return {kDLUInt, bits, 1};
+  if (dtype == DType::kBool) return {kDLBool, bits, 1};
   return {kDLFloat, bits, 1};
 }
 
@@ -69,11 +71,17 @@ Tensor::Tensor(const char* name, const DLTensor* tensor) : name_(name), tensor_(
 }
 
 int64_t Tensor::stride(int axis) const {
-  if (empty_ || size(axis) == 1) return 0;
+  if (empty_ || axis < -rank() || size(axis) == 1) return 0;
   if (tensor_->strides != nullptr) return tensor_->strides[index(axis)];
   int64_t row_major = 1;
   for (int inner = index(axis) + 1; inner < rank(); ++inner) row_major *= size(inner);
   return row_major;
+}
+
+bool Tensor::broadcasts_to(std::span<const int64_t> sizes) const {
+  const auto fits = [](int64_t mine, int64_t wanted) { return mine == 1 || mine == wanted; };
+  return shape().sizes.size() <= sizes.size() &&
+         std::ranges::equal(shape().sizes, sizes.last(rank()), fits);
 }
 
 std::byte* Tensor::data() const {
@@ -83,7 +91,7 @@ std::byte* Tensor::data() const {
 
 std::optional<DType> Tensor::dtype() const {
   for (const DType known : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64,
-                            DType::kInt32, DType::kInt64}) {
+                            DType::kInt32, DType::kInt64, DType::kUInt32, DType::kBool}) {
     const DLDataType type = to_dlpack(known), mine = tensor_->dtype;
     if (type.code == mine.code && type.bits == mine.bits && mine.lanes == 1) return known;
   }

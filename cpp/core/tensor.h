@@ -41,8 +41,11 @@ class Tensor {
 
   /// A negative axis counts from the end.
   [[nodiscard]] int64_t size(int axis) const { return tensor_->shape[index(axis)]; }
-  /// 0 if there is nowhere to step to: the axis has size 1, or the tensor is empty.
+  /// 0 if there is nowhere to step to: the axis has size 1 or is missing, or the tensor is empty.
   [[nodiscard]] int64_t stride(int axis) const;
+
+  /// As in NumPy.
+  [[nodiscard]] bool broadcasts_to(std::span<const int64_t> sizes) const;
 
   /// Null if the tensor has no memory yet.
   [[nodiscard]] std::byte* data() const;

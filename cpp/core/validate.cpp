@@ -44,6 +44,9 @@ std::vector<int64_t> shape_of(const Tensor& tensor) {
   return {tensor.shape().sizes.begin(), tensor.shape().sizes.end()};
 }
 
+/// A cap beyond this is held to it, so that a score over the cap stays within float32's range.
+constexpr double kLargestSoftcap = 0x1p100;
+
 enum class Access : uint8_t { kRead, kWrite };
 
 /// Checks each further tensor of a call as it is added, and turns the whole into a workload.
@@ -77,6 +80,8 @@ class Builder {
       bind(option.operand, option.tensor, Access::kRead, along_tokens ? 1 : 0,
            {.token = along_tokens ? option.tensor.stride(0) : 0});
     }
+    bind_scoring();
+    if (options.dropout > 0) bind_dropout();
   }
 
   /// out, or its gradient.
@@ -95,12 +100,21 @@ class Builder {
     bind(operand, tensor, access, 2, {.token = tensor.stride(-1), .head = tensor.stride(-2)});
   }
 
-  void add_gradient(Member operand, const char* name, const DLTensor* given, const Tensor& of) {
-    if (given == nullptr) return;
-    const Tensor tensor(name, given);
-    require_dtype(tensor, in_.dtype);
-    check(tensor, shape_of(of), Access::kWrite);
-    bind_rows(operand, tensor, Access::kWrite);
+  void add_gradients(const Backward& call) {
+    const auto add = [&](Member operand, const char* name, const DLTensor* given,
+                         const std::optional<Tensor>& of, auto bind_as) {
+      if (given == nullptr) return;
+      if (!of) fail(name, " is asked for, but the options have no ", name + 1, ".");
+      const Tensor tensor(name, given);
+      require_dtype(tensor, of->dtype().value_or(in_.dtype));
+      check(tensor, shape_of(*of), Access::kWrite);
+      (this->*bind_as)(operand, tensor, Access::kWrite);
+    };
+    add(&Problem::dq, "dq", call.dq, in_.q, &Builder::bind_rows);
+    add(&Problem::dk, "dk", call.dk, in_.k, &Builder::bind_rows);
+    add(&Problem::dv, "dv", call.dv, in_.v, &Builder::bind_rows);
+    add(&Problem::dbias, "dbias", call.dbias, in_.scoring.bias, &Builder::bind_scores);
+    add(&Problem::dsinks, "dsinks", call.dsinks, in_.scoring.sinks, &Builder::bind_heads);
   }
 
   Workload finish() && {
@@ -128,15 +142,17 @@ class Builder {
     }
   }
 
-  /// `tensor`'s batch axes come before its last `trailing` ones, and line up from the right.
-  void bind(Member operand, const Tensor& tensor, Access access, int trailing, Strides strides) {
+  /// `tensor`'s batch axes come before its last `trailing` ones, and line up from the right, but
+  /// for the call's last `skipped`.
+  void bind(Member operand, const Tensor& tensor, Access access, int trailing, Strides strides,
+            int skipped = 0) {
     bound_.push_back(tensor);
     if (tensor.data() == nullptr && !tensor.empty() && workload_.lacks_memory == nullptr) {
       workload_.lacks_memory = tensor.name();
     }
     if (access == Access::kWrite && tensor.empty()) return;  // nothing to write
     workload_.problem.*operand = {tensor.data(), strides, tensor.dtype().value_or(DType{}), true};
-    auto axis = axes_.rbegin();
+    auto axis = axes_.rbegin() + skipped;
     for (int mine = tensor.rank() - trailing - 1; mine >= 0; --mine, ++axis) {
       axis->strides[index_of(operand)] = tensor.stride(mine);
     }
@@ -145,6 +161,56 @@ class Builder {
   void bind_rows(Member operand, const Tensor& tensor, Access access) {
     bind(operand, tensor, access, 3,
          {{}, tensor.stride(kToken), tensor.stride(kHead), tensor.stride(kColumn)});
+  }
+
+  void bind_scores(Member operand, const Tensor& tensor, Access access) {
+    bind(operand, tensor, access, 3, {{}, tensor.stride(-2), tensor.stride(-3), tensor.stride(-1)});
+  }
+
+  void bind_heads(Member operand, const Tensor& tensor, Access access) {
+    bind(operand, tensor, access, 1, {.head = tensor.stride(-1)});
+  }
+
+  void bind_tokens(Member operand, const Tensor& tensor, Access access) {
+    bind(operand, tensor, access, 1, {.token = tensor.stride(-1)});
+  }
+
+  void bind_scoring() {
+    // An empty one belongs to no score.
+    const auto add = [&](Member operand, const std::optional<Tensor>& tensor, auto bind_as) {
+      if (tensor && !tensor->empty()) (this->*bind_as)(operand, *tensor, Access::kRead);
+    };
+    const Scoring& scoring = in_.scoring;
+    add(&Problem::bias, scoring.bias, &Builder::bind_scores);
+    add(&Problem::mask, scoring.mask, &Builder::bind_scores);
+    add(&Problem::range_starts, scoring.range_start, &Builder::bind_tokens);
+    add(&Problem::range_ends, scoring.range_end, &Builder::bind_tokens);
+    add(&Problem::alibi_slopes, scoring.alibi_slopes, &Builder::bind_heads);
+    add(&Problem::sinks, scoring.sinks, &Builder::bind_heads);
+    add(&Problem::dropout_offsets, scoring.dropout_offset, &Builder::bind_tokens);
+    Problem& p = workload_.problem;
+    p.flat_bias = p.bias.present && p.bias.strides.column == 0;
+    p.chunk = in_.options.chunk.value_or(0);
+    p.softcap = std::min(in_.options.softcap.value_or(0), kLargestSoftcap);
+  }
+
+  /// Sequences are numbered in row-major order, along the axes that the seed does not have.
+  void bind_dropout() {
+    const Options& options = in_.options;
+    Dropout& dropout = workload_.problem.dropout;
+    dropout.rate = options.dropout;
+    if (const auto* offset = std::get_if<DropoutOffset>(&options.dropout_offset))
+      dropout.offset = *offset;
+    auto numbered = static_cast<int>(axes_.size());
+    if (const std::optional<Tensor>& seed = in_.scoring.seed) {
+      numbered -= seed->rank() - 1;
+      bind(&Problem::seeds, *seed, Access::kRead, 1, {.token = seed->stride(-1)}, numbered);
+    } else {
+      dropout.seed = std::get<int64_t>(options.seed);
+    }
+    int64_t step = 1;
+    for (auto axis = axes_.rbegin(); numbered-- > 0; step *= axis++->size)
+      axis->strides[index_of(&Problem::numbering)] = step;
   }
 
   const Inputs& in_;
@@ -166,9 +232,12 @@ OutputLayouts output_layouts(const Forward& call) {
 GradientLayouts output_layouts(const Backward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
   const auto like = [&](const Tensor& input) {
-    return dense(input.name(), in.dtype, shape_of(input), memory_order(input));
+    return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input), memory_order(input));
   };
-  return {like(in.q), like(in.k), like(in.v)};
+  GradientLayouts layouts{like(in.q), like(in.k), like(in.v)};
+  if (in.scoring.bias) layouts.dbias = like(*in.scoring.bias);
+  if (in.scoring.sinks) layouts.dsinks = like(*in.scoring.sinks);
+  return layouts;
 }
 
 Workload validate(const Forward& call) {
@@ -187,9 +256,7 @@ Workload validate(const Backward& call) {
   builder.add_like_lse(&Problem::lse, {"lse", call.lse}, Access::kRead);
   if (call.dlse != nullptr)
     builder.add_like_lse(&Problem::dlse, {"dlse", call.dlse}, Access::kRead);
-  builder.add_gradient(&Problem::dq, "dq", call.dq, in.q);
-  builder.add_gradient(&Problem::dk, "dk", call.dk, in.k);
-  builder.add_gradient(&Problem::dv, "dv", call.dv, in.v);
+  builder.add_gradients(call);
   return std::move(builder).finish();
 }
 

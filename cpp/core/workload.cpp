@@ -57,7 +57,8 @@ void Workload::set_batch(std::vector<BatchAxis> axes) {
 int64_t Workload::launches() const {
   const bool writes = problem.pass == Pass::kForward
                           ? problem.out.present
-                          : problem.dq.present || problem.dk.present || problem.dv.present;
+                          : problem.dq.present || problem.dk.present || problem.dv.present ||
+                                problem.dbias.present || problem.dsinks.present;
   int64_t count = writes ? 1 : 0;
   for (const BatchAxis& loop : loops) count *= loop.size;
   return count;
@@ -68,8 +69,10 @@ Problem Workload::problem_of(int64_t launch) const {
   for (const BatchAxis& loop : loops) {
     for (size_t i = 0; i < kOperands.size(); ++i) {
       Operand& operand = shifted.*kOperands[i];
+      if (operand.data == nullptr) continue;
       operand.data += launch % loop.size * loop.strides[i] * size_of(operand.dtype);
     }
+    shifted.first_number += launch % loop.size * loop.strides[index_of(&Problem::numbering)];
     launch /= loop.size;
   }
   return shifted;

@@ -10,22 +10,20 @@ constexpr size_t kGranule = 256;
 using Role = Staging::Role;
 
 /// Dense, padded rows, with each head's together. Axes along which `like` is broadcast take no
-/// room. Each head has `parts` heads, and only a sum outlasts a launch.
-Staging stage(Staging staging, const Operand& like, const Workload& workload, int64_t parts = 1) {
+/// room, but for their terms. Only a sum outlasts a launch.
+Staging stage(Staging staging, const Strides& like, const Workload& workload) {
   Extents& extents = staging.extents;
-  int64_t elements = round_up(extents.column, kRowAlignment / size_of(staging.dtype));
-  const auto next_stride = [&](int64_t like_stride, int64_t& extent) -> int64_t {
-    if (like_stride != 0) return std::exchange(elements, elements * extent);
-    extent = 1;
-    return 0;
+  const Extents& terms = staging.terms;
+  int64_t elements = round_up(extents.column * terms.column, kRowAlignment / size_of(staging.dtype));
+  const auto next_stride = [&](int64_t like_stride, int64_t& extent, int64_t times = 1) -> int64_t {
+    if (like_stride == 0) extent = 1;
+    return like_stride == 0 && times == 1 ? 0 : std::exchange(elements, elements * extent * times);
   };
   staging.strides.column = 1;
-  staging.strides.token = next_stride(like.strides.token, extents.token);
-  int64_t heads = extents.head * parts;
-  staging.strides.head = next_stride(parts > 1 ? 1 : like.strides.head, heads);
-  extents.head = heads / parts;
-  staging.strides.batch.inner = next_stride(like.strides.batch.inner, extents.batch.inner);
-  staging.strides.batch.outer = next_stride(like.strides.batch.outer, extents.batch.outer);
+  staging.strides.token = next_stride(like.token, extents.token, terms.token);
+  staging.strides.head = next_stride(like.head, extents.head, terms.head);
+  staging.strides.batch.inner = next_stride(like.batch.inner, extents.batch.inner);
+  staging.strides.batch.outer = next_stride(like.batch.outer, extents.batch.outer);
   for (BatchAxis loop : workload.loops) {
     const int64_t like_stride =
         staging.role == Role::kSum ? loop.strides[index_of(staging.operand)] : 0;
@@ -35,12 +33,42 @@ Staging stage(Staging staging, const Operand& like, const Workload& workload, in
   return staging;
 }
 
-bool reads_in_place(const Workload& workload, Member member, int64_t columns) {
+bool reads_in_place(const Workload& workload, Member member, DType dtype, int64_t columns) {
   const Operand& operand = workload.problem.*member;
-  return operand.dtype == workload.problem.q.dtype && operand.fits_tensor_map(columns) &&
+  return operand.dtype == dtype && operand.fits_tensor_map(columns) &&
          std::ranges::all_of(workload.loops, [&](const BatchAxis& loop) {
            return loop.strides[index_of(member)] * size_of(operand.dtype) % kRowAlignment == 0;
          });
+}
+
+/// `mask` and `key_range` as a GPU's kernels read them. attention/survey.cuh has the formats.
+void stage_survey(const Workload& workload, std::vector<Staging>& stagings) {
+  const Problem& p = workload.problem;
+  const auto add = [&](Role role, Member member, const Strides& like, int64_t rows, int64_t words) {
+    stagings.push_back(stage({role, "survey", member, DType::kInt32, {p.batch, rows, p.heads, words}},
+                             like, workload));
+  };
+  const auto cells = [](int64_t tokens) { return ceil_div<int64_t>(tokens, Problem::kCell); };
+  const auto cell_words = [&](int64_t tokens) { return 2 * ceil_div<int64_t>(cells(tokens), 32); };
+  const bool of_keys = p.dk.present || p.dv.present;
+  if (p.mask.present) {
+    const Strides& s = p.mask.strides;
+    const Extents own = p.extents_of(p.mask);
+    add(Role::kScratch, &Problem::mask_bits, s, own.token,
+        round_up<int64_t>(own.column, Problem::kMaskKeys) / 32);
+    add(Role::kTally, &Problem::query_cells, s, cells(own.token), cell_words(own.column));
+    if (of_keys) {
+      add(Role::kTally, &Problem::key_cells, {s.batch, s.column, s.head}, cells(own.column),
+          cell_words(own.token));
+    }
+  }
+  if (p.has_key_range()) {
+    const Batch &starts = p.range_starts.strides.batch, &ends = p.range_ends.strides.batch;
+    const Strides one_row{{starts.outer | ends.outer, starts.inner | ends.inner}};
+    add(Role::kScratch, &Problem::ranges, one_row, 1, 2 * int64_t{p.queries});
+    add(Role::kScratch, &Problem::outlines, one_row, 1, 4 * cells(p.queries));
+    if (of_keys) add(Role::kTally, &Problem::key_hulls, one_row, 1, 2 * cells(p.keys));
+  }
 }
 
 size_t queue_bytes(const Schedule& schedule) {
@@ -52,17 +80,23 @@ size_t queue_bytes(const Schedule& schedule) {
 std::vector<Staging> copies_needed(const Workload& workload, const Kernel& kernel) {
   const Problem& p = workload.problem;
   std::vector<Staging> copies;
-  const auto consider = [&](const char* name, Member member, const Extents& extents) {
+  const auto consider = [&](const char* name, Member member, DType dtype, const Extents& extents,
+                            bool readable = true) {
     const bool has_rows =
         (p.*member).present && extents.token > 0 && extents.head > 0 && p.batch.product() > 0;
-    if (!kernel.needs_tensor_maps || !has_rows || reads_in_place(workload, member, extents.column))
+    if (!kernel.needs_tensor_maps || !has_rows ||
+        (readable && reads_in_place(workload, member, dtype, extents.column)))
       return;
-    copies.push_back(stage({Role::kCopy, name, member, p.q.dtype, extents}, p.*member, workload));
+    copies.push_back(stage({Role::kCopy, name, member, dtype, extents}, (p.*member).strides, workload));
   };
-  consider("q", &Problem::q, p.q_extents());
-  consider("k", &Problem::k, p.k_extents());
-  consider("v", &Problem::v, p.v_extents());
-  consider("dout", &Problem::dout, p.out_extents());
+  consider("q", &Problem::q, p.q.dtype, p.q_extents());
+  consider("k", &Problem::k, p.q.dtype, p.k_extents());
+  consider("v", &Problem::v, p.q.dtype, p.v_extents());
+  consider("dout", &Problem::dout, p.q.dtype, p.out_extents());
+  const DType bias_dtype = p.bias.dtype == p.q.dtype ? p.q.dtype : DType::kFloat32;
+  const int64_t piece = kRowAlignment / size_of(bias_dtype);  // it is read in whole ones
+  consider("bias", &Problem::bias, bias_dtype,
+           {p.batch, p.queries, p.heads, p.flat_bias ? piece : p.keys}, p.keys % piece == 0);
   return copies;
 }
 
@@ -73,22 +107,34 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
 
   const auto add_scratch = [&](const char* name, Member member, const Extents& extents) {
     const int64_t per_sequence = p.packed(Side::kQueries) ? 0 : 1;
-    const Operand like{.strides = {{per_sequence, per_sequence}, 1, 1}};
+    const Strides like{{per_sequence, per_sequence}, 1, 1};
     workspace.stagings.push_back(
         stage({Role::kScratch, name, member, DType::kFloat32, extents}, like, workload));
   };
   if (kernel.needs_statistics) add_scratch("statistics", &Problem::statistics, p.each_query(4));
   if (kernel.adds_dq) add_scratch("dq_sums", &Problem::dq_sums, p.dq_sums_extents());
+  if (kernel.surveys_masks) stage_survey(workload, workspace.stagings);
 
-  const auto consider_sum = [&](const char* name, Member member, const Extents& extents) {
+  const auto consider_sum = [&](const char* name, Member member, const Extents& extents,
+                                bool across_tiles, const Extents& terms) {
     const bool across_launches = std::ranges::any_of(
         workload.loops, [&](const BatchAxis& loop) { return loop.strides[index_of(member)] == 0; });
-    if (!(p.*member).present || (keys.splits == 1 && !across_launches)) return;
-    workspace.stagings.push_back(
-        stage({Role::kSum, name, member, p.lse.dtype, extents}, p.*member, workload, keys.parts));
+    if (!(p.*member).present || (!across_tiles && !across_launches)) return;
+    workspace.stagings.push_back(stage({Role::kSum, name, member, p.lse.dtype, extents, terms},
+                                       (p.*member).strides, workload));
   };
-  consider_sum("dk", &Problem::dk, p.k_extents());
-  consider_sum("dv", &Problem::dv, p.v_extents());
+  const Extents key_parts{{1, 1}, 1, keys.parts, 1};
+  consider_sum("dk", &Problem::dk, p.k_extents(), keys.splits > 1, key_parts);
+  consider_sum("dv", &Problem::dv, p.v_extents(), keys.splits > 1, key_parts);
+  consider_sum("dsinks", &Problem::dsinks, p.extents_of(p.dsinks), false, kOnce);
+  const Extents& terms = queries.dbias_terms;
+  const bool storable = p.dbias.dtype == p.q.dtype || p.dbias.dtype == DType::kFloat32;
+  consider_sum("dbias", &Problem::dbias, p.extents_of(p.dbias),
+               kernel.surveys_masks && (terms != kOnce || !storable),
+               {{1, 1},
+                clamp<int64_t>(terms.token, 1, queries.tile.queries),
+                queries.parts,
+                clamp<int64_t>(terms.column, 1, queries.tile.keys)});
 
   workspace.bytes = round_up(std::max(queue_bytes(queries), queue_bytes(keys)), kGranule);
   for (Staging& staging : workspace.stagings) {

@@ -15,6 +15,7 @@ struct Staging {
   enum class Role : uint8_t {
     kCopy,     ///< An input that the kernel cannot read where it lies
     kScratch,  ///< The kernel's own
+    kTally,    ///< The same, zeroed before each launch
     kSum,      ///< A gradient that several tiles or launches add to, rounded afterwards
   };
 
@@ -23,6 +24,7 @@ struct Staging {
   Member operand;
   DType dtype;
   Extents extents;  ///< The caller's tensor's, with 1 where that is broadcast, which it stays
+  Extents terms = kOnce;  ///< How many times as many it has itself
   Strides strides;
   std::vector<int64_t> loop_strides;
   size_t offset = 0;

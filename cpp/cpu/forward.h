@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "cpu/head.h"
+#include "cpu/scoring.h"
 #include "cpu/tasks.h"
 
 namespace anyattn::cpu::ANYATTN_ISA {
@@ -26,12 +26,13 @@ class Forward {
       : p_(task.problem),
         task_(task),
         head_(p_, task.batch, task.kv_head),
+        scoring_(p_, arena),
         dim_vectors_(vectors_for<Real>(p_.dim)),
         value_vectors_(vectors_for<Real>(p_.value_dim)) {
     const auto panels = core::ceil_div<int64_t>(task.end_row - task.first_row, kPanelRows);
     q_ = arena.matrix<Real>(panels, kPanelRows * dim_vectors_);
     out_ = arena.zeros<Real>(panels, kPanelRows * value_vectors_);
-    states_ = arena.matrix<Real>(panels, sizeof(State) / sizeof(V));
+    states_ = arena.matrix<Real>(panels, core::ceil_div(sizeof(State), sizeof(V)));
     k_ = arena.spread_matrix<Real>(kBlockKeys, p_.dim);
     v_ = arena.spread_matrix<Real>(kBlockKeys, p_.value_dim);
     scores_ = arena.matrix<Real>(kBlockKeys, kPanelVectors);
@@ -46,22 +47,26 @@ class Forward {
     };
 
     for_each_panel([&](const Panel& panel, int index) { start(panel, index); });
-    const core::Span keys = head_.band().seen_by_any(head_.queries_of(first, end));
-    head_.for_each_block(keys, [&](core::Span block) {
-      head_.load_keys(p_.k, p_.dim, block, k_);
-      head_.load_keys(p_.v, p_.value_dim, block, v_);
-      for_each_panel([&](const Panel& panel, int index) { attend(panel, index, block); });
+    head_.for_each_block(head_.seen_by_any(first, end), [&](core::Span block) {
+      bool loaded = false;
+      for_each_panel([&](const Panel& panel, int index) {
+        const Patch<Real> patch = scoring_.patch(head_, panel, state(index).lanes, block);
+        if (patch.keys.empty()) return;
+        if (!loaded) head_.load_block(block, k_, v_);
+        loaded = true;
+        attend(patch, index, patch.keys.begin - block.begin);
+      });
     });
     for_each_panel([&](const Panel& panel, int index) { finish(panel, index); });
 
     head_.clear_rows(p_.out, p_.value_dim, end, task_.end_row, rows_[0]);
-    for (int64_t row = end; row < task_.end_row; ++row) store_lse(row, -kInfinity<Real>);
+    for (int64_t row = end; row < task_.end_row; ++row) store_lse(row, head_.sink_of(row));
   }
 
  private:
   struct State {
     OnlineSoftmax<Real> softmax;
-    Visibility<Real> visibility;
+    Lanes<Real> lanes;
   };
 
   [[nodiscard]] State& state(int index) const { return *reinterpret_cast<State*>(states_[index]); }
@@ -74,24 +79,29 @@ class Forward {
 
   void start(const Panel& panel, int index) const {
     state(index).softmax.reset();
-    head_.describe(panel, state(index).visibility);
+    for (int i = 0; p_.sinks.present && i < panel.rows; ++i)
+      state(index).softmax.start_with(i, head_.sink_of(panel.first + i));
+    state(index).lanes.describe(p_, head_, panel);
     head_.load_rows(p_.q, p_.dim, panel, kFewRows ? q(index) : rows_);
     if (!kFewRows) rows_to_lanes(rows_, p_.dim, panel, q(index));
   }
 
-  void attend(const Panel& panel, int index, core::Span block) const {
-    const auto [keys, masked] = head_.part_of(block, panel);
-    if (keys.empty()) return;
-    score(panel, q(index), k_.from(keys.begin - block.begin), keys.size());
-    if (masked) state(index).visibility.mask(scores_, keys, panel.vectors, -kInfinity<Real>);
-    state(index).softmax.advance(scores_, keys.size(), panel.vectors);
-    accumulate(panel, index, v_.from(keys.begin - block.begin), keys.size());
+  /// `first` is where the patch's keys lie in the block.
+  void attend(const Patch<Real>& patch, int index, int first) const {
+    const Panel& panel = patch.panel;
+    const int keys = patch.keys.size();
+    score(panel, q(index), k_.from(first), keys);
+    scoring_.add_terms(patch, scores_);
+    if (patch.ragged) patch.lanes.visibility.mask(scores_, patch.keys, panel.vectors, -kInfinity<Real>);
+    state(index).softmax.advance(scores_, keys, panel.vectors);
+    scoring_.drop(patch, scores_);
+    accumulate(panel, index, v_.from(first), keys);
   }
 
   /// scores = scale * K Q^T
   [[gnu::noinline]] void score(const Panel& panel, Matrix<Real> queries, Matrix<Real> k,
                                int keys) const {
-    const Real scale = scale_of<Real>(p_);
+    const Real scale = narrowed<Real>(p_.scale);
     const Matrix<Real> scores{scores_.data, kPanelVectors};
     if constexpr (kFewRows) {
       for (int key = 0; key < keys; ++key) {
@@ -141,6 +151,7 @@ class Forward {
   const core::Problem& p_;
   const Task& task_;
   Head<Real> head_;
+  Scoring<Real> scoring_;
   int64_t dim_vectors_, value_vectors_;
   Matrix<Real> q_, out_, states_;  // a row for each panel
   Matrix<Real> k_, v_, scores_, rows_;

@@ -30,28 +30,60 @@ class Head {
 
  public:
   Head(const core::Problem& problem, core::Batch batch, int64_t kv_head)
-      : batch_(batch),
+      : p_(problem),
+        batch_(batch),
         kv_head_(kv_head),
         group_(problem.group_size()),
+        first_head_(kv_head * group_),
         sequence_(problem.sequence(core::Side::kQueries, batch)) {}
 
-  [[nodiscard]] const core::Band& band() const { return sequence_.band; }
+  /// With the rows of only one query head.
+  static Head alone(const core::Problem& problem, core::Batch batch, int64_t query_head) {
+    Head head(problem, batch, query_head / problem.group_size());
+    head.group_ = 1, head.first_head_ = query_head;
+    return head;
+  }
+
+  [[nodiscard]] core::Batch batch() const { return batch_; }
+  [[nodiscard]] int64_t q_offset() const { return sequence_.shift; }
   [[nodiscard]] int64_t rows() const { return sequence_.rows.size * group_; }
   /// The rows from here on are padding.
-  [[nodiscard]] int64_t live_rows() const { return band().rows().end * group_; }
+  [[nodiscard]] int64_t live_rows() const { return sequence_.band.rows().end * group_; }
   [[nodiscard]] int64_t first_row_of(int32_t query) const { return query * group_; }
 
-  [[nodiscard]] bool sees_keys(int64_t row) const { return !band().seen_by(query_of(row)).empty(); }
+  [[nodiscard]] int32_t query_of(int64_t row) const { return static_cast<int32_t>(row / group_); }
+  [[nodiscard]] int64_t head_of(int64_t row) const { return first_head_ + row % group_; }
 
-  [[nodiscard]] core::Span queries_of(int64_t first_row, int64_t end_row) const {
-    if (first_row >= end_row) return {};
-    return {query_of(first_row), query_of(end_row - 1) + 1};
+  /// The keys that a row may see. A mask or a bias can hide more.
+  [[nodiscard]] core::Span seen_by(int64_t row) const {
+    const int32_t query = query_of(row);
+    const core::Span keys = sequence_.band.seen_by(query) & sequence_.chunks.seen_by(query);
+    return p_.has_key_range() ? keys & p_.key_range(batch_, query) : keys;
+  }
+
+  /// The least span that covers those of some rows, which are not padding.
+  [[nodiscard]] core::Span seen_by_any(int64_t first_row, int64_t end_row) const {
+    core::Span keys;
+    for (int64_t row = first_row; row < end_row; row += group_ - row % group_) keys = keys | seen_by(row);
+    return keys;
+  }
+
+  /// A span that covers the queries that see any of these keys.
+  [[nodiscard]] core::Span seeing(core::Span keys) const {
+    const core::Span queries = sequence_.band.transposed().seen_by_any(keys);
+    return keys.empty() ? queries : queries & sequence_.chunks.transposed().seen_by_any(keys);
   }
 
   [[nodiscard]] std::byte* row(const core::Operand& tensor, int64_t index) const {
-    return tensor.row(batch_, sequence_.rows.first + query_of(index),
-                      kv_head_ * group_ + index % group_);
+    return tensor.row(batch_, sequence_.rows.first + query_of(index), head_of(index));
   }
+
+  /// -inf if there are none.
+  [[nodiscard]] Real sink_of(int64_t row) const {
+    if (!p_.sinks.present) return -kInfinity<Real>;
+    return load_number<Real>(p_.sinks, p_.sinks.row(p_.sinks_for(batch_), 0, head_of(row)));
+  }
+
   [[nodiscard]] std::byte* key(const core::Operand& tensor, int32_t index) const {
     return tensor.row(batch_, sequence_.columns.first + index, kv_head_);
   }
@@ -75,13 +107,9 @@ class Head {
     }
   }
 
-  void load_keys(const core::Operand& tensor, int32_t columns, core::Span keys,
-                 Matrix<Real> to) const {
-    for (int j = keys.begin; j < keys.end; ++j) {
-      prefetch_row(tensor, key(tensor, j + lesser(kRowsAhead, sequence_.columns.size - 1 - j)),
-                   columns);
-      load_row<Real>(tensor, key(tensor, j), columns, to[j - keys.begin]);
-    }
+  void load_block(core::Span keys, Matrix<Real> k, Matrix<Real> v) const {
+    load_keys(p_.k, p_.dim, keys, k);
+    load_keys(p_.v, p_.value_dim, keys, v);
   }
 
   /// Fills the panel's last vector up by repeating its last row.
@@ -103,28 +131,23 @@ class Head {
 
   void describe(const Panel& panel, Visibility<Real>& visibility) const {
     for (int i = 0; i < panel.vectors * kWidth; ++i) {
-      visibility.set(i, band().seen_by(query_of(panel.first + lesser(i, panel.rows - 1))));
+      visibility.set(i, seen_by(panel.first + lesser(i, panel.rows - 1)));
     }
   }
 
-  /// The keys of a block that any of a panel's rows sees, and whether some row does not see all.
-  struct Part {
-    core::Span keys;
-    bool masked;
-  };
-  [[nodiscard]] Part part_of(core::Span block, const Panel& panel) const {
-    const core::Span queries = queries_of(panel.first, panel.first + panel.rows);
-    const core::Span keys = band().seen_by_any(queries).within(block);
-    return {keys, !band().seen_by_all(queries).covers(keys)};
-  }
-
  private:
-  [[nodiscard]] int32_t query_of(int64_t index) const {
-    return static_cast<int32_t>(index / group_);
+  void load_keys(const core::Operand& tensor, int32_t columns, core::Span keys,
+                 Matrix<Real> to) const {
+    for (int j = keys.begin; j < keys.end; ++j) {
+      prefetch_row(tensor, key(tensor, j + lesser(kRowsAhead, sequence_.columns.size - 1 - j)),
+                   columns);
+      load_row<Real>(tensor, key(tensor, j), columns, to[j - keys.begin]);
+    }
   }
 
+  const core::Problem& p_;
   core::Batch batch_;
-  int64_t kv_head_, group_;
+  int64_t kv_head_, group_, first_head_;
   core::Sequence sequence_;
 };
 
@@ -149,9 +172,10 @@ void lanes_to_rows(Matrix<Real> lanes, int64_t columns, const Panel& panel, Matr
   }
 }
 
+/// The nearest finite Real.
 template <class Real>
-Real scale_of(const core::Problem& problem) {
-  return static_cast<Real>(core::clamp<double>(problem.scale, -kLargest<Real>, kLargest<Real>));
+Real narrowed(double x) {
+  return static_cast<Real>(core::clamp<double>(x, -kLargest<Real>, kLargest<Real>));
 }
 
 }  // namespace anyattn::cpu::ANYATTN_ISA

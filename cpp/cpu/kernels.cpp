@@ -3,6 +3,7 @@
 
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/logit_gradients.h"
 
 namespace anyattn::cpu {
 namespace ANYATTN_ISA {
@@ -15,6 +16,13 @@ constexpr core::Target kTarget = core::ANYATTN_TARGET;
 template <DType kType>
 using RealFor = std::conditional_t<kType == DType::kFloat64, double, float>;
 
+template <class Real>
+void launch_backward(const core::Launch& launch) {
+  run_tasks(launch, run_in_scratch<Backward<Real>>);
+  run_owned_tasks(launch, launch.problem.dbias, run_in_scratch<BiasGradient<Real>>);
+  run_owned_tasks(launch, launch.problem.dsinks, run_in_scratch<SinkGradient<Real>>);
+}
+
 template <DType kType>
 constexpr core::Kernel backward_row() {
   return {.family = "cpu_backward",
@@ -24,7 +32,8 @@ constexpr core::Kernel backward_row() {
           .tile = {256, kBlockKeys},
           .key_tile = {256, 4 * kBlockKeys},
           .packs_heads = true,
-          .launch = Backward<RealFor<kType>>::launch};
+          .general = true,
+ .launch = launch_backward<RealFor<kType>>};
 }
 
 template <DType kType, bool kFewRows>
@@ -37,6 +46,7 @@ constexpr core::Kernel forward_row(int rows, double speed) {
           .row_step = kFewRows ? 1 : kLanes<Real>,
           .packs_heads = true,
           .speed = speed,
+.general = true,
           .launch = Forward<Real, kFewRows>::launch};
 }
 

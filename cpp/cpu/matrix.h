@@ -86,8 +86,8 @@ class Arena {
 };
 
 /// Builds a Worker, which takes its matrices from an arena, in the thread's scratch, and runs it.
-template <class Worker>
-void run_in_scratch(const Task& task) {
+template <class Worker, class AnyTask>
+void run_in_scratch(const AnyTask& task) {
   Arena sizing(nullptr);
   const Worker sized(task, sizing);
   Arena arena(thread_scratch(sizing.used()));

@@ -14,7 +14,7 @@ void copy_as(const core::Copy& copy) {
   auto* row = reinterpret_cast<baseline::Vector<Real>*>(
       thread_scratch(baseline::vectors_for<Real>(extents.column) * baseline::kVectorBytes));
   for (int64_t sequence = 0; sequence < extents.batch.product(); ++sequence) {
-    const core::Batch at{sequence / extents.batch.inner, sequence % extents.batch.inner};
+    const core::Batch at = extents.batch.at(sequence);
     for (int64_t head = 0; head < extents.head; ++head) {
       for (int64_t token = 0; token < extents.token; ++token) {
         baseline::load_row<Real>(copy.from, copy.from.row(at, token, head), extents.column, row);

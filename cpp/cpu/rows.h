@@ -15,46 +15,50 @@ namespace anyattn::cpu::ANYATTN_ISA {
 template <class StoredAs, class Real>
 struct Native {
   using Stored = Vector<StoredAs, Real>;
-  ANYATTN_INLINE static Vector<Real> widen(Stored x) {
+  ANYATTN_INLINE static Vector<Real> widen(const Stored& x) {
     return __builtin_convertvector(x, Vector<Real>);
   }
   ANYATTN_INLINE static Stored narrow(Vector<Real> x) { return __builtin_convertvector(x, Stored); }
 };
 
+template <class Real>
 struct BFloat16 {
-  using Stored = Vector<uint16_t, float>;
-  using Words = Vector<uint32_t>;
+  using Stored = Vector<uint16_t, Real>;
+  using Words = Vector<uint32_t, Real>;
+  using Floats = Vector<float, Real>;
 
-  ANYATTN_INLINE static Vector<float> widen(Stored x) {
-    return bits_as<Vector<float>>(__builtin_convertvector(x, Words) << 16);
+  ANYATTN_INLINE static Vector<Real> widen(Stored x) {
+    return Native<float, Real>::widen(bits_as<Floats>(__builtin_convertvector(x, Words) << 16));
   }
-  ANYATTN_INLINE static Stored narrow(Vector<float> x) {
-    const auto bits = bits_as<Words>(x);
+  ANYATTN_INLINE static Stored narrow(Vector<Real> x) {
+    const auto bits = bits_as<Words>(Native<float, Real>::narrow(x));
     const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : rounded, Stored);
   }
 };
 
+template <class Real>
 struct Float16 {
-  using Stored = Vector<uint16_t, float>;
-  using Words = Vector<uint32_t>;
+  using Stored = Vector<uint16_t, Real>;
+  using Words = Vector<uint32_t, Real>;
+  using Floats = Vector<float, Real>;
   static constexpr uint32_t kRebias = (127 - 15) << 23;
 
-  ANYATTN_INLINE static Vector<float> widen(Stored x) {
+  ANYATTN_INLINE static Vector<Real> widen(Stored x) {
     const auto half = __builtin_convertvector(x, Words);
     const Words size = half & 0x7fff, normal = (size << 13) + kRebias;
     const auto subnormal = bits_as<Words>(
-        __builtin_convertvector(bits_as<Vector<int32_t>>(size), Vector<float>) * 0x1p-24F);
+        __builtin_convertvector(bits_as<Vector<int32_t, Real>>(size), Floats) * 0x1p-24F);
     const Words finite = size < 0x0400 ? subnormal : normal;
-    return bits_as<Vector<float>>((size < 0x7c00 ? finite : normal + kRebias) | (half ^ size)
-                                                                                    << 16);
+    const Words sign = (half ^ size) << 16;
+    return Native<float, Real>::widen(bits_as<Floats>((size < 0x7c00 ? finite : normal + kRebias) | sign));
   }
-  ANYATTN_INLINE static Stored narrow(Vector<float> x) {
-    const Words bits = bits_as<Words>(x), size = bits & 0x7fffffff;
+  ANYATTN_INLINE static Stored narrow(Vector<Real> x) {
+    const Words bits = bits_as<Words>(Native<float, Real>::narrow(x)), size = bits & 0x7fffffff;
     const Words normal =
         lesser((size - kRebias + 0xfff + (size >> 13 & 1)) >> 13, Words{} + 0x7c00);
     // The last place of 0.5 is that of a subnormal half, so the addition does the rounding.
-    const Words subnormal = bits_as<Words>(bits_as<Vector<float>>(size) + 0.5F) & 0x7ff;
+    const Words subnormal = bits_as<Words>(bits_as<Floats>(size) + 0.5F) & 0x7ff;
     const Words number = size < kRebias + (1 << 23) ? subnormal : normal;
     return __builtin_convertvector((size > 0x7f800000 ? 0x7e00 : number) | (bits ^ size) >> 16,
                                    Stored);
@@ -64,13 +68,11 @@ struct Float16 {
 /// Calls `use` with the format of `dtype`.
 template <class Real, class Use>
 ANYATTN_INLINE void with_format(core::DType dtype, Use use) {
-  if constexpr (std::is_same_v<Real, float>) {
-    if (dtype == core::DType::kFloat16) return use(Float16{});
-    if (dtype == core::DType::kBFloat16) return use(BFloat16{});
-  } else if (dtype == core::DType::kFloat64) {
-    return use(Native<double, Real>{});
-  }
-  use(Native<float, Real>{});
+  if (dtype == core::DType::kFloat32) return use(Native<float, Real>{});
+  if (dtype == core::DType::kBFloat16) return use(BFloat16<Real>{});
+  if (dtype == core::DType::kFloat16) return use(Float16<Real>{});
+  if (dtype == core::DType::kFloat64) return use(Native<double, Real>{});
+  use(Native<uint8_t, Real>{});  // bool
 }
 
 /// Reads `columns` elements from `row` of `tensor`, and fills the last vector up with zeros.
@@ -117,6 +119,22 @@ void store_row(const core::Operand& tensor, std::byte* row, int64_t columns,
       }
     }
   });
+}
+
+/// Stores a row of a gradient, or adds it if the tensor accumulates. It may change `from`.
+template <class Real>
+void put_row(const core::Operand& tensor, std::byte* row, int64_t columns, Vector<Real>* from) {
+  const auto* earlier = reinterpret_cast<const Real*>(row);  // a sum is dense, and of this type
+  for (int64_t i = 0; tensor.accumulates && i < columns; ++i)
+    from[i / kLanes<Real>][i % kLanes<Real>] += earlier[i];
+  store_row<Real>(tensor, row, columns, from);
+}
+
+template <class Real>
+Real load_number(const core::Operand& tensor, const std::byte* address) {
+  Vector<Real> row;
+  load_row<Real>(tensor, address, 1, &row);
+  return row[0];
 }
 
 /// A head's rows lie too far apart for the processor to foresee them.

@@ -121,6 +121,16 @@ ANYATTN_INLINE Vector<Real> exp(Vector<Real> x) {
   return power < kLowest ? Vector<Real>{} : whole * part;
 }
 
+/// Through e^x - 1, which keeps its digits near 0.
+template <class Real>
+ANYATTN_INLINE Vector<Real> tanh(Vector<Real> x) {
+  const Vector<Real> falling = x < 0 ? x + x : -(x + x), power = falling * std::numbers::log2e_v<Real>;
+  const Vector<Real> near = power * exp2_series<Real, 1, sizeof(Real) == 4 ? 7 : 13>(power);
+  const Vector<Real> less_one = power > Real{-0.5} ? near : exp<Real>(falling) - 1;
+  const Vector<Real> negative = less_one / (less_one + 2);
+  return x < 0 ? negative : -negative;
+}
+
 /// a[kFrom], b[kFrom], a[kFrom + 1], b[kFrom + 1], ...
 template <int kFrom, class V, int... kLane>
 ANYATTN_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {

@@ -13,8 +13,11 @@ namespace anyattn::cpu::ANYATTN_ISA {
 template <class Real>
 struct Visibility {
   Vector<IntegerLike<Real>> first_key[kPatchVectors], end_key[kPatchVectors];
+  core::Span any, all;  ///< What any of the queries sees, and what all do
 
+  /// The queries come in order, from 0.
   void set(int query, core::Span keys) {
+    any = query == 0 ? keys : any | keys, all = query == 0 ? keys : all & keys;
     first_key[query / kLanes<Real>][query % kLanes<Real>] = keys.begin;
     end_key[query / kLanes<Real>][query % kLanes<Real>] = keys.end;
   }
@@ -40,6 +43,12 @@ struct OnlineSoftmax {
 
   void reset() {
     for (int v = 0; v < kPatchVectors; ++v) top[v] = splat(-kInfinity<Real>), sum[v] = V{};
+  }
+
+  /// Gives a query a first logit, whose value is zero.
+  void start_with(int query, Real sink) {
+    top[query / kLanes<Real>][query % kLanes<Real>] = sink;
+    sum[query / kLanes<Real>][query % kLanes<Real>] = sink == -kInfinity<Real> ? 0 : 1;
   }
 
   /// Turns a block's scores into weights, in place.

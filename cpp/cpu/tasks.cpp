@@ -42,10 +42,6 @@ class Scratch {
 
 thread_local Scratch scratch;
 
-core::Batch batch_at(core::Batch sizes, int64_t index) {
-  return {index / sizes.inner, index % sizes.inner};
-}
-
 /// The scores of one head, near enough.
 double cost_of(const core::Problem& p, core::Batch at) {
   const core::Band band = p.sequence(Side::kQueries, at).band;
@@ -63,7 +59,7 @@ class WholeHeads {
     if (!possible_) return;
     if (!p_.ragged()) total_ = cost_of(p_, {}) * static_cast<double>(p_.batch.product());
     for (int64_t i = 0; p_.ragged() && i < p_.batch.product(); ++i)
-      total_ += cost_of(p_, batch_at(p_.batch, i));
+      total_ += cost_of(p_, p_.batch.at(i));
     total_ *= static_cast<double>(p_.kv_heads);
   }
 
@@ -88,7 +84,7 @@ class TaskList {
     const int64_t listed =
         p_.ragged() ? owners_.product() : std::min<int64_t>(owners_.product(), 1);
     for (int64_t i = 0; i < listed; ++i) {
-      const core::Batch at = batch_at(owners_, i);
+      const core::Batch at = owners_.at(i);
       Entry entry{.sequence = i, .cost = cost_of(p_, at), .whole = whole(at)};
       entry.rows = p_.room(side, at).size * (side == Side::kQueries ? p_.group_size() : 1);
       entry.tiles = core::ceil_div(entry.rows, tile_rows());
@@ -114,7 +110,7 @@ class TaskList {
     return {p_,
             tile_,
             side_,
-            batch_at(owners_, entry.sequence + head / p_.kv_heads),
+            owners_.at(entry.sequence + head / p_.kv_heads),
             head % p_.kv_heads,
             first,
             entry.whole ? entry.rows : std::min(first + tile_rows(), entry.rows),
@@ -155,6 +151,22 @@ void run_tasks(const core::Launch& launch, void (*run)(const Task&)) {
   };
   if (p.dk.present || p.dv.present) run_side(Side::kKeys);
   if (p.pass == core::Pass::kForward || p.dq.present) run_side(Side::kQueries);
+}
+
+void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient, void (*run)(const OwnedTask&)) {
+  if (!gradient.present) return;
+  const core::Extents own = launch.problem.extents_of(gradient);
+  const Tile tile = launch.keys.tile;
+  const auto down = core::ceil_div<int64_t>(own.token, tile.queries), across = core::ceil_div<int64_t>(own.column, tile.keys);
+  const auto part = [](int64_t index, int64_t size, int64_t total) {
+    return core::Span{static_cast<int32_t>(index * size), static_cast<int32_t>(std::min((index + 1) * size, total))};
+  };
+  parallel_for(own.batch.product() * own.head * down * across, launch.keys.workers, launch.context, [&](int64_t index) {
+    const int64_t head = index / across / down;
+    run({launch.problem, tile, own.batch.at(head / own.head), head % own.head,
+         part(index / across % down, tile.queries, own.token), part(index % across, tile.keys, own.column)});
+    scratch.trim();
+  });
 }
 
 std::byte* thread_scratch(size_t bytes) { return scratch.get(bytes); }

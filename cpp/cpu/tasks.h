@@ -24,6 +24,19 @@ struct Task {
 /// Runs the forward pass's tasks, or both sides' for the backward pass, largest sequence first.
 void run_tasks(const core::Launch& launch, void (*run)(const Task&));
 
+/// Some elements of the gradient of a tensor that broadcasts to the scores. Along an axis where it
+/// is broadcast they are at 0.
+struct OwnedTask {
+  const core::Problem& problem;
+  Tile tile;
+  core::Batch batch;
+  int64_t head;
+  core::Span queries, keys;
+};
+
+/// Runs a task for each tile of that gradient, if it is asked for.
+void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient, void (*run)(const OwnedTask&));
+
 /// The calling thread's own memory, aligned to 64 bytes. It holds whatever its last use left.
 std::byte* thread_scratch(size_t bytes);
 

@@ -3,10 +3,6 @@
 //   P = exp(scale * S - lse)      dS = P * (dP - delta)      delta = rowsum(dO * O) - dlse
 #pragma once
 
-#include <algorithm>
-#include <cfloat>
-#include <numbers>
-
 #include "ptx/math.cuh"
 #include "tile/registers.cuh"
 
@@ -17,17 +13,6 @@ namespace anyattn::attention {
 struct alignas(16) Statistics {
   float lse_log2[2];
   float delta[2];
-};
-
-struct GradientScale {
-  float plain, log2;
-
-  static GradientScale of(double scale) {
-    const auto narrow = [](double x) {
-      return static_cast<float>(std::clamp<double>(x, -FLT_MAX, FLT_MAX));
-    };
-    return {narrow(scale), narrow(scale * std::numbers::log2e)};
-  }
 };
 
 /// The statistics of a warp's rows, when those are queries. They stay in registers.
@@ -60,14 +45,17 @@ ANYATTN_DEVICE void to_weights(tile::Accumulator<kColumns>& scores, float scale_
   });
 }
 
-/// dP becomes dS.
+/// dP becomes dP - delta.
 template <int kColumns, class Source>
-ANYATTN_DEVICE void to_slopes(tile::Accumulator<kColumns>& slopes,
-                              const tile::Accumulator<kColumns>& weights,
-                              const Source& statistics) {
-  slopes.transform([&](float x, int half, int n) {
-    return weights.at(half, n) * (x - statistics.delta(half, n));
-  });
+ANYATTN_DEVICE void centre(tile::Accumulator<kColumns>& slopes, const Source& statistics) {
+  slopes.transform([&](float x, int half, int n) { return x - statistics.delta(half, n); });
+}
+
+/// That becomes dS.
+template <int kColumns>
+ANYATTN_DEVICE void weigh(tile::Accumulator<kColumns>& slopes,
+                          const tile::Accumulator<kColumns>& weights) {
+  slopes.transform([&](float x, int half, int n) { return weights.at(half, n) * x; });
 }
 
 }  // namespace anyattn::attention

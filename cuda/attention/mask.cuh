@@ -1,8 +1,7 @@
-// Hiding the scores that lie outside a band.
+// Hiding scores.
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "core/band.h"
 #include "tile/registers.cuh"
@@ -12,31 +11,68 @@ namespace anyattn::attention {
 /// What a warp's 16 rows see of a block of columns: a bit for each of a lane's scores, which ptxas
 /// loads into predicates several at a time.
 template <int kColumns>
-class Mask {
- public:
+struct Mask {
+  static_assert(kColumns <= 128);
+
+  uint32_t visible[tile::kHalves];
+
   /// `seen_by(row)` gives the columns of row 0 to 15.
   template <class SeenBy>
-  ANYATTN_DEVICE Mask(int first_column, SeenBy seen_by) {
+  ANYATTN_DEVICE static Mask of_spans(int first_column, SeenBy seen_by) {
     const auto bits_before = [&](int column) {
       const int count = tile::elements_before(core::clamp(column - first_column, 0, kColumns));
-      return static_cast<Bits>((uint64_t{1} << count) - 1);
+      return static_cast<uint32_t>((uint64_t{1} << count) - 1);
     };
+    Mask mask;
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
       const core::Span seen = seen_by(tile::row_of(half));
-      visible_[half] = bits_before(seen.end) & ~bits_before(seen.begin);
+      mask.visible[half] = bits_before(seen.end) & ~bits_before(seen.begin);
     }
+    return mask;
   }
+
+  /// Hides a row's columns whose bits in these words are 0.
+  ANYATTN_DEVICE void keep_in_row(int half, const uint32_t (&words)[kColumns / 32]) {
+    uint32_t mine = 0;
+#pragma unroll
+    for (int i = 0; i < kColumns / 32; ++i) {
+      const uint32_t pairs = words[i] >> tile::column_of(0) & 0x03030303;
+      mine |= pairs * 0x01041040 >> 24 << 8 * i;  // the product gathers them in its top byte
+    }
+    visible[half] &= mine;
+  }
+
+  /// Hides each column's rows whose bits in its word are 0.
+  ANYATTN_DEVICE void keep_in_columns(const tile::PerColumn<kColumns>& words) {
+    uint32_t upper = 0, lower = 0;
+#pragma unroll
+    for (int first = 0; first < kColumns / 4; first += 8) {
+      uint32_t both = 0;  // a byte for each half
+#pragma unroll
+      for (int n = 0; n < 8; ++n) both += (words[first + n] >> tile::row_of(0) & 0x101) << n;
+      upper |= (both & 0xff) << first, lower |= both >> 8 << first;
+    }
+    visible[0] &= upper, visible[1] &= lower;
+  }
+
+  ANYATTN_DEVICE bool shows(int half, int n) const { return visible[half] & 1U << n; }
 
   ANYATTN_DEVICE void apply(tile::Accumulator<kColumns>& scores, float filler) const {
-    scores.transform(
-        [&](float x, int half, int n) { return visible_[half] & Bits{1} << n ? x : filler; });
+    scores.transform([&](float x, int half, int n) { return shows(half, n) ? x : filler; });
   }
 
- private:
-  using Bits = std::conditional_t<(kColumns <= 128), uint32_t, uint64_t>;
-
-  Bits visible_[tile::kHalves];
+  /// Zeroes what is hidden.
+  template <class T>
+  ANYATTN_DEVICE void apply(tile::Fragment<T, kColumns>& weights) const {
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+#pragma unroll
+      for (int n = 0; n < kColumns / 4; ++n) {
+        if (!shows(half, n)) weights.values[n - n % 2 + half] &= n % 2 == 0 ? 0xffff0000 : 0xffff;
+      }
+    }
+  }
 };
 
 }  // namespace anyattn::attention

@@ -8,6 +8,13 @@
 
 namespace anyattn::attention {
 
+/// One of `parts` runs into which `count` things are cut.
+ANYATTN_DEVICE Span fair_share(uint32_t part, uint32_t parts, uint32_t count) {
+  const uint32_t each = count / parts, extra = count % parts;
+  const int first = part * each + min(part, extra);
+  return {first, static_cast<int>(first + each + (part < extra))};
+}
+
 /// Heads go in groups whose columns fit in L2. Within a group the longest tiles go first, so the
 /// grid ends on short ones. A packed side's sequences go one by one, in the order of the table that
 /// `portable::prepare_queue` makes. The planner keeps the number of tiles under 2^31.
@@ -69,14 +76,11 @@ class WorkQueue {
   /// shares it. These are the ones that fall to this split.
   ANYATTN_DEVICE Span sources(Place place) const {
     if (!kOfKeys) return {0, 1};
-    const uint32_t split = place.head % splits_, each = sources_ / splits_,
-                   extra = sources_ % splits_;
-    const int first = split * each + min(split, extra);
-    return {first, static_cast<int>(first + each + (split < extra))};
+    return fair_share(place.head % splits_, splits_, sources_);
   }
 
-  /// The work for as many of `sources` as lie in the first one's sequence.
-  ANYATTN_DEVICE Work work(Place place, Span sources, const core::Problem& p) const {
+  /// The work for as many of `sources` as lie in the first one's sequence, up to `most`.
+  ANYATTN_DEVICE Work work(Place place, Span sources, const core::Problem& p, int most = INT32_MAX) const {
     Work work;
     const uint32_t sharer = kOfKeys ? sources.begin / group_size_ : 0;
     work.batch_outer = place.owner / owners_inner_ + sharer / sharers_inner_;
@@ -87,7 +91,7 @@ class WorkQueue {
       work.row_head = place.head / splits_;
       work.column_heads.begin = work.row_head * group_size_ + in_group;
       work.column_heads.end =
-          work.column_heads.begin + min(sources.size(), static_cast<int>(group_size_) - in_group);
+          work.column_heads.begin + min(min(sources.size(), most), static_cast<int>(group_size_) - in_group);
     } else {
       work.row_head = place.head;
       work.column_heads.begin = place.head / group_size_;
@@ -95,7 +99,7 @@ class WorkQueue {
     }
     work.completes = work.column_heads.size() == sources.size();
 
-    const core::Sequence sequence = p.sequence(kSide, {work.batch_outer, work.batch_inner});
+    const core::Sequence sequence = p.sequence(kSide, work.batch());
     work.first_row = sequence.rows.first;
     work.first_column = sequence.columns.first;
     work.band = sequence.band;

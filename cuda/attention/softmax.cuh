@@ -6,12 +6,10 @@
 // sums show whether a weight grew too large. Only then is the reference moved and the block redone.
 #pragma once
 
-#include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <numbers>
 
-#include "ptx/math.cuh"
+#include "attention/real.cuh"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
@@ -24,7 +22,7 @@ struct Scale {
   static Scale of(double scale) {
     constexpr double kLog2e = std::numbers::log2e;
     if (scale >= 0x1p-60 && scale <= 0x1p60) return {static_cast<float>(scale * kLog2e), 1};
-    return {kLog2e, static_cast<float>(std::clamp<double>(scale, -FLT_MAX, FLT_MAX))};
+    return {kLog2e, narrowed(scale)};
   }
 };
 
@@ -32,6 +30,18 @@ struct Scale {
 struct RowTotals {
   tile::PerRow inverse;
   tile::PerRow lse;
+
+  /// Counts one more logit, whose value is zero.
+  ANYATTN_DEVICE void add_sink(float sink) {
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const float top = fmaxf(lse[half], sink);
+      if (top == -INFINITY) continue;
+      const float keys = __expf(lse[half] - top), total = keys + __expf(sink - top);
+      inverse[half] *= __fdividef(keys, total);
+      lse[half] = top + __logf(total);
+    }
+  }
 };
 
 template <class T, int kKeys>

@@ -14,6 +14,19 @@ namespace anyattn::attention {
 struct Rows {
   const core::Operand& tensor;
   tile::Corner at;
+  int first_column = 0;  ///< Even
+
+  /// Writes, or adds, to a tensor of T or float32.
+  template <class T, int kColumns>
+  ANYATTN_DEVICE void put(const tile::Accumulator<kColumns>& values, int columns) const {
+    if (tensor.accumulates) {
+      add(values, columns);
+    } else if (tensor.dtype == core::DType::kFloat32) {
+      store<float>(values, columns);
+    } else {
+      store<T>(values, columns);
+    }
+  }
 
   /// Writes the first `columns` of each row. The tensor holds T.
   template <class T, int kColumns>
@@ -66,7 +79,8 @@ struct Rows {
 
   template <class Element>
   ANYATTN_DEVICE Element* start(int half) const {
-    return tensor.row_of<Element>(at.batch, int64_t{at.token} + tile::row_of(half), at.head);
+    return tensor.row_of<Element>(at.batch, int64_t{at.token} + tile::row_of(half), at.head) +
+           first_column * tensor.strides.column;
   }
 
   template <class Element, int kColumns, class Write>

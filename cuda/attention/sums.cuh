@@ -31,7 +31,7 @@ class Addition {
   /// Only the first `count` pieces are added, which may be none.
   ANYATTN_DEVICE Addition(SumPiece* to, int count, SumPiece* staged)
       : to_(to), staged_(staged), count_(count) {
-    if (kStaged > 0) ptx::wait_for_tma_stores();
+    ptx::wait_for_tma_stores();
     __syncwarp();
   }
 
@@ -51,7 +51,7 @@ class Addition {
   }
 
   ANYATTN_DEVICE void send() const {
-    if (kStaged == 0 || count_ <= 0) return;
+    if (count_ <= 0) return;
     ptx::expose_to_async_units();
     __syncwarp();
     if (ptx::elect_one())

@@ -41,13 +41,28 @@ struct Work {
   int32_t first_row, first_column;  ///< The sequence's, in the tensors
   int32_t row_head, result_head;
   Span column_heads;  ///< On the key side, the query heads whose gradients this sums
+  int32_t bias_head;  ///< On the query side, that of dbias
   /// Otherwise the next work has the same rows in another sequence, and adds to the same result.
   bool completes;
+
+  ANYATTN_DEVICE core::Batch batch() const { return {batch_outer, batch_inner}; }
+
+  template <core::Side kSide>
+  ANYATTN_DEVICE int query_head() const {
+    return kSide == core::Side::kKeys ? column_heads.begin : row_head;
+  }
 
   /// The `index`-th run of `count` rows, as far as the tile goes.
   ANYATTN_DEVICE Span share(int index, int count) const {
     return {rows.begin + min(index * count, rows.size()),
             rows.begin + min((index + 1) * count, rows.size())};
+  }
+
+  /// The same without padding at the end. If that leaves none, the tile's last row that is not.
+  ANYATTN_DEVICE Span live_share(int index, int count) const {
+    const Span part = share(index, count);
+    const int end = min(rows.end, band.rows().end);
+    return {min(part.begin, end - 1), min(part.end, end)};
   }
 
   /// For loading, so without the padding that follows them.
@@ -63,7 +78,7 @@ struct Work {
 
  private:
   ANYATTN_DEVICE tile::Corner corner(int token, int head, int count) const {
-    return {{batch_outer, batch_inner}, token, head, count};
+    return {batch(), token, head, count};
   }
 };
 

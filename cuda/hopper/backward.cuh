@@ -21,6 +21,9 @@ template <class Config>
 class BackwardLoader {
   using Params = typename Config::Params;
   using Shared = typename Config::Shared;
+  using Policy = typename Config::Policy;
+  using Work = typename Config::Work;
+  static constexpr int kMostHeads = Policy::kGeneral ? 1 : INT32_MAX;  // in a Work
 
  public:
   ANYATTN_DEVICE BackwardLoader(const Params& p, Shared& shared)
@@ -33,17 +36,17 @@ class BackwardLoader {
       const auto place = p_.queue.locate(ticket, p_.problem);
       Span sources = p_.queue.sources(place);
       do {
-        const Work& work = works.push(aligned(p_.queue.work(place, sources, p_.problem)));
+        const Work& work = push_work<Policy>(works, aligned(p_.queue.work(place, sources, p_.problem, kMostHeads)), p_.problem);
         if (!work.columns.empty()) load(work);
         sources.begin += work.column_heads.size();
       } while (!sources.empty());
     }
-    works.push(Work{});
+    push_work<Policy>(works, {}, p_.problem);
   }
 
  private:
   /// dQ is added in whole pieces, so blocks must start where those do.
-  ANYATTN_DEVICE static Work aligned(Work work) {
+  ANYATTN_DEVICE static attention::Work aligned(attention::Work work) {
     if (Config::kAddsDq && !work.columns.empty()) work.columns.begin &= -attention::SumPiece::kRows;
     return work;
   }
@@ -52,7 +55,7 @@ class BackwardLoader {
     const attention::Blocks<Config::kColumns> blocks{work.columns};
     bool first = true;
 #pragma unroll 1
-    for (int block = blocks.count() - 1; block >= 0; --block) {
+    for (int block = blocks.count() - 1; block >= 0; block -= 1 + Policy::gap_below(block, work, p_.problem)) {
 #pragma unroll 1
       for (int head = work.column_heads.begin; head < work.column_heads.end; ++head) {
         const tile::Corner at = work.corner_of_columns(blocks.start_of(block), head);
@@ -101,8 +104,11 @@ class BackwardLoader {
 template <class Config>
 class BackwardWarp {
   using T = typename Config::T;
+  using Policy = typename Config::Policy;
+  using Work = typename Config::Work;
   using Blocks = attention::Blocks<Config::kColumns>;
   using Scores = tile::Accumulator<Config::kColumns>;
+  using Mask = attention::Mask<Config::kColumns>;
   using Operand = tile::Fragment<T, Config::kColumns>;
   using ColumnTiles = typename Config::ColumnTiles;
   static constexpr bool kSlopes = Config::kSlopes, kValues = Config::kValues,
@@ -154,27 +160,26 @@ class BackwardWarp {
   /// Goes through the tile's steps, a block of one head each, and takes those that this warpgroup
   /// sees. For dQ both take them all.
   ANYATTN_DEVICE void sweep(const Work& work) {
-    const Blocks blocks{work.columns};
-    const Span seen =
-        kAddsDq ? work.columns : work.band.seen_by_any(work.share(group(), tile::kGroupRows));
-    const int heads = Config::kOfKeys ? ptx::uniform(work.column_heads.size()) : 1;
-    const int count = ptx::uniform(blocks.count());
-    if (!kAddsDq && ptx::uniform(seen.empty())) {
-      rows_.skip();
-      return pass_over(count * heads);
-    }
-    const Span mine = kAddsDq ? Span{0, count} : attention::uniform(blocks.touching(seen));
-    pass_over((count - mine.end) * heads);
+    const int heads = Config::kOfKeys && !Policy::kGeneral ? ptx::uniform(work.column_heads.size()) : 1;
+    const auto [mine, before, after] =
+        kAddsDq ? Share{{0, ptx::uniform(Blocks{work.columns}.count())}, 0, 0}
+                : share_of<Config>(work, group(), p_.problem);
+    if (!kAddsDq && mine.empty()) rows_.skip();
+    pass_over(before * heads);
+    if (!kAddsDq && mine.empty()) return;
+    if (Policy::kGeneral && !kAddsDq && p_.problem.bias.present) Config::Outbox::drain();
+    Policy policy(p_.problem, p_.policy, work, work.live_share(warp_, tile::kWarpRows), mine.end - 1,
+                  shared_.own[warp_].policy);
     const auto& rows = rows_.wait();
     if constexpr (Config::kRowsInRegisters) {
       RowFragments fragments;
       rows.scored.read(first_row(), fragments.scored);
       if constexpr (kSlopes) rows.paired.read(first_row(), fragments.paired);
-      attend(work, mine, heads, fragments);
+      attend(work, mine, heads, fragments, policy);
     } else {
-      attend(work, mine, heads, rows);
+      attend(work, mine, heads, rows, policy);
     }
-    pass_over(mine.begin * heads);
+    pass_over(after * heads);
   }
 
   ANYATTN_DEVICE void pass_over(int steps) {
@@ -187,7 +192,7 @@ class BackwardWarp {
   }
 
   template <class Rows>
-  ANYATTN_DEVICE void attend(const Work& work, Span blocks, int heads, const Rows& rows) {
+  ANYATTN_DEVICE void attend(const Work& work, Span blocks, int heads, const Rows& rows, Policy& policy) {
     Scores scores, slopes;
     Operand p, ds;
     const Span plain = plain_blocks(work);
@@ -200,22 +205,34 @@ class BackwardWarp {
     // From S and dP, both started, to P and dS.
     const auto differentiate = [&](const auto& statistics) {
       tile::finish<kSlopes ? 1 : 0>(scores);
-      attention::to_weights(scores, p_.scale.log2, statistics);
+      if (!Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, statistics);
       if constexpr (kSlopes) tile::finish(slopes);
       if (!kAddsDq && !Config::kRowsInRegisters && steps == 1) rows_.release();
-      if constexpr (kSlopes) attention::to_slopes(slopes, scores, statistics);
-      if (!plain.contains(block)) hide(work, block, scores, slopes);
+      if constexpr (kSlopes) {
+        policy.undrop(slopes);
+        attention::centre(slopes, statistics);
+        policy.add_terms(scores, slopes);
+      } else {
+        policy.add_terms(scores);
+      }
+      if (Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, statistics);
+      if constexpr (kSlopes) attention::weigh(slopes, scores);
+      if (!plain.contains(block)) hide(band_mask(work, block), scores, slopes);
+      policy.with_mask([&](const auto& mask) { hide(mask, scores, slopes); });
+      if constexpr (Config::kMakesDbias) store_dbias(work, block, slopes);
       if constexpr (kSlopes) ds.set(slopes);
-      if constexpr (kValues) p.set(scores);
+      if constexpr (kValues) p.set(scores), policy.drop(p);
       if constexpr (kAddsDq) dq_.share(ds);
     };
     const auto finish_step = [&] {
+      const int gap = policy.open(block, blocks.begin);
+      steps -= gap;
       if constexpr (Config::kOfKeys) {
         differentiate(attention::ColumnStatistics{shared_.statistics[columns_.slot()].items});
       } else {
         differentiate(row_statistics);
       }
-      if (++head == heads) head = 0, --block;
+      if (++head == heads) head = 0, block -= 1 + gap;
     };
 
     const ColumnTiles& first = columns_.wait();
@@ -243,6 +260,7 @@ class BackwardWarp {
       addition.send();
       finish_step();
     }
+    policy.clear_padding(columns_.front().scored, columns_.front().paired);
     const auto addition = dq_.prepare();
     start_gradients(p, ds, addition);
     addition.send();
@@ -288,15 +306,15 @@ class BackwardWarp {
   ANYATTN_DEVICE Span plain_blocks(const Work& work) const {
     const Span mine = work.share(warp_, tile::kWarpRows);
     const bool live = !mine.empty() && work.band.rows().covers(mine);
-    return attention::uniform(live ? Blocks{work.columns}.inside(work.band.seen_by_all(mine))
-                                   : Span{});
+    Span seen = work.band.seen_by_all(mine);
+    if (Policy::kGeneral) seen = seen.within(work.columns);
+    return attention::uniform(live ? Blocks{work.columns}.inside(seen) : Span{});
   }
 
-  /// Zeroes dS as well as P, since padding may have made dP or delta NaN.
-  ANYATTN_DEVICE void hide(const Work& work, int block, Scores& weights, Scores& slopes) const {
+  ANYATTN_DEVICE Mask band_mask(const Work& work, int block) const {
     const core::Band band = work.band;
     const uint32_t first = work.share(warp_, tile::kWarpRows).begin;
-    const attention::Mask<Config::kColumns> mask(
+    return Mask::of_spans(
         Blocks{work.columns}.start_of(block), [&](int row) {
           const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
           const Span seen = band.seen_by(index);
@@ -304,8 +322,18 @@ class BackwardWarp {
                                       ? seen.end
                                       : seen.begin};
         });
+  }
+
+  /// Zeroes dS as well as P, since padding may have made dP or delta NaN.
+  ANYATTN_DEVICE static void hide(const Mask& mask, Scores& weights, Scores& slopes) {
     mask.apply(weights, 0);
     if constexpr (kSlopes) mask.apply(slopes, 0);
+  }
+
+  ANYATTN_DEVICE void store_dbias(const Work& work, int block, const Scores& slopes) const {
+    if (!p_.problem.dbias.present) return;
+    p_.dbias.store(slopes, work, work.share(warp_, tile::kWarpRows), Blocks{work.columns}.start_of(block), p_.problem);
+    __syncwarp();
   }
 
   ANYATTN_DEVICE void store(const Work& work) {
@@ -316,12 +344,12 @@ class BackwardWarp {
     constexpr core::Pass kPass = core::Pass::kBackward;
     const core::Operand& d_scored = Config::kOfKeys ? problem.dk : problem.dq;
     if (kSlopes && d_scored.present) {
-      d_scored_.scale_rows({p_.scale.plain, p_.scale.plain});
-      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at,
-                                        shared_.out[warp_].box);
+      d_scored_.scale_rows({p_.scale, p_.scale});
+      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at,shared_.own[warp_].box);
     }
     if (kValues && problem.dv.present) {
-      p_.dv.template store<kPass>(dv_, problem.dv, problem.value_dim, at, shared_.out[warp_].box);
+      if constexpr (Policy::kGeneral) dv_.scale_rows({p_.policy.gain, p_.policy.gain});
+      p_.dv.template store<kPass>(dv_, problem.dv, problem.value_dim, at, shared_.own[warp_].box);
     }
   }
 
@@ -337,14 +365,14 @@ class BackwardWarp {
   tile::Accumulator<Config::kValueDim>& dv_;
 };
 
-template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape>
-ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape>::load(const Params& p,
+template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape, Scoring kScoring>
+ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape, kScoring>::load(const Params& p,
                                                                            Shared& shared) {
   BackwardLoader<Backward>(p, shared).run();
 }
 
-template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape>
-ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape>::compute(const Params& p,
+template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape, Scoring kScoring>
+ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape, kScoring>::compute(const Params& p,
                                                                               Shared& shared,
                                                                               int warp) {
   tile::Accumulator<kDim> d_scored;

@@ -1,8 +1,10 @@
 // How a backward kernel spends its registers and shared memory, and what it is launched with.
 #pragma once
 
+#include <numbers>
 #include <type_traits>
 
+#include "attention/bias_gradient.cuh"
 #include "attention/gradient.cuh"
 #include "attention/sums.cuh"
 #include "hopper/sweep.cuh"
@@ -28,7 +30,7 @@ struct BackwardShape {
 ///   queries   Q        dO       dQ = dS scored_columns
 ///   keys      K        V        dK = dS scored_columns               dV = P paired_columns
 template <class Element, int kHeadDim, int kHeadValueDim, Gradients kGradients,
-          BackwardShape kShape>
+          BackwardShape kShape, Scoring kScoring>
 struct Backward {
   using T = Element;
   static constexpr bool kOfKeys = kGradients != Gradients::kQ;
@@ -58,6 +60,14 @@ struct Backward {
       tile::SharedList<attention::Statistics, kOfKeys ? kColumns : tile::kGroupRows>;
   using Outbox = tile::Outbox<T, decltype(ColumnTiles::paired)::kPanelColumns, kShape.out_slots>;
 
+  using Bias = std::conditional_t<
+      kAddsDq, attention::NoBias,
+      std::conditional_t<Outbox::kExists, attention::BiasInbox<T, kSide, kColumns>, attention::DirectBias<kSide, kColumns>>>;
+  using Policy = PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
+  using Work = typename Policy::Work;
+  static constexpr bool kMakesDbias = Policy::kGeneral && !kOfKeys;
+  using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>, attention::WorkQueue<kSide, kRows>>;
+
   static constexpr int kSlopeStages = 2, kDqPieces = kShape.dq_pieces;
   /// The loader is never more than kStages + kSlopeStages steps ahead of the oldest dQ.
   static constexpr int kDqSteps = 2 * kStages;
@@ -68,28 +78,25 @@ struct Backward {
     int queries;
   };
 
-  /// A warp's own memory, for results on their way out.
-  union WithDq {
-    Outbox box;
-    attention::SumPiece dq[kDqPieces > 0 ? kDqPieces : 1];
-  };
-  struct WithoutDq {
+  /// A warp's own memory: for the policy or dQ during a sweep, and for the results after it.
+  union Own {
+    typename Policy::Memory policy;
+    std::conditional_t<kAddsDq, attention::SumPiece, std::byte> dq[kAddsDq ? kDqPieces : 1];
     Outbox box;
   };
 
   struct Shared {
     RowTiles rows[kGroups][kRowStages];
     ColumnTiles columns[kStages];
-    std::conditional_t<kAddsDq, WithDq, WithoutDq> out[kMathWarps];
+    Own own[kMathWarps];
     std::conditional_t<kAddsDq, SlopeTile, std::byte> slopes[kSlopeStages];
-    StatisticsTile
-        statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
     DqBlock dq_blocks[kAddsDq ? kDqSteps : 1];                 ///< Where each step's dQ goes
     Work work[kWorkStages];
     tile::RingBarriers<kWorkStages> work_barriers;
     tile::RingBarriers<kRowStages> row_barriers[kGroups];
     tile::RingBarriers<kStages> column_barriers;
     tile::RingBarriers<kSlopeStages> slope_barriers;
+    StatisticsTile statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
 
     ANYATTN_DEVICE void init() {
       for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
@@ -113,15 +120,18 @@ struct Backward {
 
   struct Params {
     core::Problem problem;
-    attention::WorkQueue<kSide, kRows> queue;
-    attention::GradientScale scale = attention::GradientScale::of(problem.scale);
+    Queue queue;
+    attention::BiasGradient<T> dbias;
+    typename Policy::Params policy{problem};
+    float scale = attention::narrowed(problem.scale);
+    float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
     Maps rows = Maps::template of<tile::kGroupRows>(problem, kOfKeys);
     Maps columns = Maps::template of<kColumns>(problem, !kOfKeys);
     tile::MappedTensor statistics = runtime::tensor_map<StatisticsTile>(problem.statistics, 4);
     Destination<T, Outbox> d_scored{kOfKeys ? problem.dk : problem.dq, problem.dim};
     Destination<T, Outbox> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};
 
-    explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}
+    explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch), dbias(launch) {}
   };
 
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);

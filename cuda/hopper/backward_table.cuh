@@ -6,14 +6,35 @@
 #include <tuple>
 
 #include "hopper/backward.cuh"
+#include "portable/copy.h"
+#include "portable/sinks.h"
 #include "portable/statistics.h"
 #include "portable/sums.h"
+#include "portable/survey.h"
 
 namespace anyattn::hopper {
+
+/// The query side's sweep, when it also makes dbias.
+template <class Config>
+void launch_with_dbias(const core::Launch& launch) {
+  const core::Problem& p = launch.problem;
+  if (!p.dbias.accumulates && !p.sees_everything())  // some blocks may be skipped
+    portable::zero_rows(p.dbias, p.score_extents(), launch.device, launch.context);
+  if (p.softcap == 0 || !p.dq.present) return launch_sweep<Config>(launch);
+  // dq comes through the cap's derivative and dbias does not, and a sweep holds only one dS.
+  for (const core::Member other : {&core::Problem::dq, &core::Problem::dbias}) {
+    core::Problem alone = p;
+    alone.*other = {};
+    launch_sweep<Config>({alone, launch.queries, launch.keys, launch.device, launch.context});
+  }
+}
 
 template <class Config>
 void launch_if_wanted(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
+  if constexpr (Config::kMakesDbias) {
+    if (p.dbias.present) return launch_with_dbias<Config>(launch);
+  }
   const bool slopes_wanted = Config::kOfKeys ? p.dk.present : p.dq.present;
   if ((Config::kSlopes && slopes_wanted) || (Config::kValues && p.dv.present))
     launch_sweep<Config>(launch);
@@ -23,6 +44,8 @@ template <class... Configs>
 void launch_backward(const core::Launch& launch) {
   const runtime::OnDevice current(launch.device);
   portable::compute_statistics(launch);
+  portable::compute_dsinks(launch);
+  portable::survey_masks(launch);
   constexpr bool kAddsDq = (Configs::kAddsDq || ...);
   if (kAddsDq) portable::clear_dq_sums(launch);
   (launch_if_wanted<Configs>(launch), ...);
@@ -44,17 +67,19 @@ constexpr core::Kernel row_of_sweeps(std::string_view family) {
   return row;
 }
 
-template <class T, int kDim, BackwardShape kShape>
+template <class T, Scoring kScoring, int kDim, BackwardShape kShape>
 constexpr core::Kernel one_sweep() {
-  return row_of_sweeps<Backward<T, kDim, kDim, Gradients::kQKV, kShape>>("hopper_backward_atomic");
+  return row_of_sweeps<Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>>(
+      kScoring == kPlain ? "hopper_backward_atomic" : "hopper_backward_atomic_general");
 }
 
-template <class T, int kDim, int kValueDim, BackwardShape kQ, BackwardShape kK, BackwardShape... kV>
+template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, BackwardShape kK, BackwardShape... kV>
 constexpr core::Kernel sweeps() {
   constexpr Gradients kWithK = sizeof...(kV) == 0 ? Gradients::kKV : Gradients::kK;
-  return row_of_sweeps<Backward<T, kDim, kValueDim, Gradients::kQ, kQ>,
-                       Backward<T, kDim, kValueDim, kWithK, kK>,
-                       Backward<T, kDim, kValueDim, Gradients::kV, kV>...>("hopper_backward");
+  return row_of_sweeps<Backward<T, kDim, kValueDim, Gradients::kQ, kQ, kScoring>,
+                       Backward<T, kDim, kValueDim, kWithK, kK, kScoring>,
+                       Backward<T, kDim, kValueDim, Gradients::kV, kV, kScoring>...>(
+      kScoring == kPlain ? "hopper_backward" : "hopper_backward_general");
 }
 
 // After the head sizes come the shapes of the sweeps for dQ, for dK, and for dV if it has its own:
@@ -64,19 +89,28 @@ constexpr core::Kernel sweeps() {
 using S = BackwardShape;
 template <class T>
 constexpr core::Kernel kBackwardKernels[] = {
-    one_sweep<T,  32,   S{2, 128, 4, 2, 1, true,  4}>(),
-    sweeps<T,  32,  32, S{3,  96, 4, 2, 1, true }, S{3,  64, 4, 2, 1, true }>(),
-    one_sweep<T,  64,   S{2, 128, 3, 1, 1, false, 6}>(),
-    sweeps<T,  64,  64, S{3,  80, 4, 1, 1, false}, S{2, 128, 4, 1, 2, false}>(),
-    one_sweep<T,  80,   S{2,  64, 3, 1, 1, true,  6}>(),
-    sweeps<T,  80,  80, S{3,  64, 3, 1, 1, false}, S{2,  64, 4, 1, 1, true }>(),
-    one_sweep<T,  96,   S{2,  64, 3, 1, 1, false, 6}>(),
-    sweeps<T,  96,  96, S{3,  64, 3, 1, 1, false}, S{2,  80, 3, 1, 2, false}>(),
-    one_sweep<T, 128,   S{2,  64, 3, 1, 1, false, 6}>(),
-    sweeps<T, 128, 128, S{2,  64, 4, 1, 2, true }, S{2,  64, 4, 1, 1, false}>(),
-    sweeps<T, 192, 128, S{2,  64, 3, 1, 1, false}, S{2,  48, 4, 1, 1, false}>(),
-    sweeps<T, 192, 192, S{2,  48, 3, 1, 1, false}, S{2,  48, 3, 1, 1, false}, S{2, 64, 3, 1, 1, true }>(),
-    sweeps<T, 256, 256, S{2,  32, 3, 1, 0, false}, S{2,  32, 3, 1, 0, false}, S{2, 48, 3, 1, 1, false}>(),
+    one_sweep<T, kPlain,  32,   S{2, 128, 4, 2, 1, true,  4}>(),
+    sweeps<T, kPlain,  32,  32, S{3,  96, 4, 2, 1, true }, S{3,  64, 4, 2, 1, true }>(),
+    one_sweep<T, kPlain,  64,   S{2, 128, 3, 1, 1, false, 6}>(),
+    sweeps<T, kPlain,  64,  64, S{3,  80, 4, 1, 1, false}, S{2, 128, 4, 1, 2, false}>(),
+    one_sweep<T, kPlain,  80,   S{2,  64, 3, 1, 1, true,  6}>(),
+    sweeps<T, kPlain,  80,  80, S{3,  64, 3, 1, 1, false}, S{2,  64, 4, 1, 1, true }>(),
+    one_sweep<T, kPlain,  96,   S{2,  64, 3, 1, 1, false, 6}>(),
+    sweeps<T, kPlain,  96,  96, S{3,  64, 3, 1, 1, false}, S{2,  80, 3, 1, 2, false}>(),
+    one_sweep<T, kPlain, 128,   S{2,  64, 3, 1, 1, false, 6}>(),
+    sweeps<T, kPlain, 128, 128, S{2,  64, 4, 1, 2, true }, S{2,  64, 4, 1, 1, false}>(),
+    sweeps<T, kPlain, 192, 128, S{2,  64, 3, 1, 1, false}, S{2,  48, 4, 1, 1, false}>(),
+    sweeps<T, kPlain, 192, 192, S{2,  48, 3, 1, 1, false}, S{2,  48, 3, 1, 1, false}, S{2, 64, 3, 1, 1, true }>(),
+    sweeps<T, kPlain, 256, 256, S{2,  32, 3, 1, 0, false}, S{2,  32, 3, 1, 0, false}, S{2, 48, 3, 1, 1, false}>(),
+};
+
+template <class T>
+constexpr core::Kernel kGeneralBackwardKernels[] = {
+    sweeps<T, kGeneral,  32,  32, S{3,  64, 4, 2, 1, true }, S{2,  64, 4, 2, 1, true }>(),
+    sweeps<T, kGeneral,  64,  64, S{3,  64, 4, 1, 1, false}, S{2,  64, 4, 1, 1, true }>(),
+    one_sweep<T, kGeneral, 128,   S{2,  64, 3, 1, 1, false, 6}>(),
+    sweeps<T, kGeneral, 128, 128, S{2,  64, 3, 1, 2, false}, S{2,  64, 3, 1, 1, false}>(),
+    sweeps<T, kGeneral, 256, 256, S{2,  32, 3, 1, 0, false}, S{2,  32, 3, 1, 0, false}, S{2, 32, 4, 1, 1, false}>(),
 };
 // clang-format on
 

@@ -60,7 +60,7 @@ class DqAdder {
     const int column = kHalvesAreQueries ? 0 : group() * KeyTile::kPanelColumns / Piece::kColumns;
     const int width = (p_.problem.dim + Piece::kColumns - 1U) / Piece::kColumns;
     const int count = due_ && row * Piece::kRows < block.queries ? width - column : 0;
-    return {block.first + (row * width + column), ptx::uniform(count), shared_.out[warp_].dq};
+    return {block.first + (row * width + column), ptx::uniform(count), shared_.own[warp_].dq};
   }
 
   ANYATTN_DEVICE void start(Half& dq) const {

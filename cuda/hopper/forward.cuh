@@ -23,8 +23,8 @@ ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
 
   uint32_t q_count = 0;
   for (uint32_t ticket = p.queue.first(); p.queue.has(ticket, p.problem);) {
-    const Work& work =
-        works.push(p.queue.work(p.queue.locate(ticket, p.problem), {0, 1}, p.problem));
+    const Work& work = push_work<Policy>(
+        works, p.queue.work(p.queue.locate(ticket, p.problem), {0, 1}, p.problem), p.problem);
     if (work.columns.empty()) {
       ticket = p.queue.draw();
       continue;
@@ -40,8 +40,10 @@ ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
     }
     ++q_count;
 #pragma unroll 1
-    for (int block = blocks.count() - 1; block > 0; --block) {
-      const tile::Corner next{at.batch, at.token - kColumns, at.head, kColumns};
+    for (int block = blocks.count() - 1;;) {
+      const int step = 1 + Policy::gap_below(block, work, p.problem);
+      if ((block -= step) < 0) break;
+      const tile::Corner next{at.batch, at.token - step * kColumns, at.head, kColumns};
       keys.push(p.k, next);  // in the order in which their slots come free
       values.push(p.v, at);
       at = next;
@@ -49,13 +51,15 @@ ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
     ticket = p.queue.draw();  // late, for balance; its latency hides behind the wait for V
     values.push(p.v, at);
   }
-  works.push(Work{});
+  push_work<Policy>(works, {}, p.problem);
 }
 
 /// A math warp. The four of a warpgroup run in step.
 template <class Config>
 class ForwardWarp {
   using T = typename Config::T;
+  using Policy = typename Config::Policy;
+  using Work = typename Config::Work;
   using Blocks = attention::Blocks<Config::kColumns>;
   using Softmax = attention::OnlineSoftmax<T, Config::kColumns>;
   using Scores = typename Softmax::Scores;
@@ -70,7 +74,7 @@ class ForwardWarp {
         queries_(shared.q[group()], shared.q_barriers[group()]),
         keys_(shared.k, shared.k_barriers),
         values_(shared.v, shared.v_barriers),
-        outbox_(shared.out[warp]),
+        own_(shared.own[warp]),
         turns_(group()) {}
 
   ANYATTN_DEVICE void run() {
@@ -83,7 +87,7 @@ class ForwardWarp {
       __syncwarp();  // also keeps ptxas from taking this loop for divergent
       works_.release();
     }
-    outbox_.drain();
+    own_.box.drain();
   }
 
  private:
@@ -91,23 +95,20 @@ class ForwardWarp {
 
   /// Goes through the tile's blocks, and attends to those that this warpgroup sees.
   ANYATTN_DEVICE void sweep(const Work& work, Softmax& softmax, Output& out) {
-    const Blocks blocks{work.columns};
-    const Span seen = work.band.seen_by_any(work.share(group(), tile::kGroupRows));
-    const int count = ptx::uniform(blocks.count());
-    if (ptx::uniform(seen.empty())) {
-      queries_.skip();
-      return pass_over(count);
-    }
-    const Span mine = attention::uniform(blocks.touching(seen));
-    pass_over(count - mine.end);
+    const auto [mine, before, after] = share_of<Config>(work, group(), p_.problem);
+    if (mine.empty()) queries_.skip();
+    pass_over(before);
+    if (mine.empty()) return;
+    if (Policy::kGeneral && p_.problem.bias.present) own_.box.drain();
+    Policy policy(p_.problem, p_.policy, work, live_rows(work), mine.end - 1, own_.policy);
     if constexpr (Config::kQInRegisters) {
       tile::Fragment<T, Config::kDim> q;
       queries_.wait().read(warp_ % tile::kGroupWarps * tile::kWarpRows, q);
-      attend(work, mine, q, softmax, out);
+      attend(work, mine, q, policy, softmax, out);
     } else {
-      attend(work, mine, queries_.wait(), softmax, out);
+      attend(work, mine, queries_.wait(), policy, softmax, out);
     }
-    pass_over(mine.begin);
+    pass_over(after);
   }
 
   ANYATTN_DEVICE void pass_over(int blocks) {
@@ -121,44 +122,54 @@ class ForwardWarp {
   }
 
   template <class Q>
-  ANYATTN_DEVICE void attend(const Work& work, Span blocks, const Q& q, Softmax& softmax,
+  ANYATTN_DEVICE void attend(const Work& work, Span blocks, const Q& q, Policy& policy, Softmax& softmax,
                              Output& out) {
     Scores scores;
     typename Softmax::Weights weights;
     const Span plain = plain_blocks(work);
+    int block = blocks.end - 1, gap;
     // Q in registers goes back only after a product has used it. Sooner, the arrival could overtake
     // the reads, and TMA overwrite what they had yet to fetch.
-    const int frees_q = Config::kQInRegisters ? blocks.end - 1 : blocks.begin;
-    const auto release_inputs_of = [&](int block) {
+    const auto release_inputs = [&](bool first) {
       keys_.release();
-      if (block == frees_q) queries_.release();
+      if (Config::kQInRegisters ? first : block - gap == blocks.begin) queries_.release();
+    };
+    const auto hide = [&] {
+      if (!plain.contains(block)) adjust(scores, work, block);
+      policy.with_mask([&](const auto& mask) { mask.apply(scores, -INFINITY); });
     };
 
-    int block = blocks.end - 1;
     keys_.wait();
     turns_.take();
     tile::start_times_transposed(scores, q, keys_.front());
     turns_.pass();
+    gap = policy.open(block, blocks.begin);
     tile::finish(scores);
-    release_inputs_of(block);
-    if (!plain.contains(block)) adjust(scores, work, block);
+    release_inputs(true);
+    policy.add_terms(scores);
+    hide();
     softmax.start(scores, weights);
+    policy.drop(weights);
 
-    while (--block >= blocks.begin) {
+    while ((block -= 1 + gap) >= blocks.begin) {
       keys_.wait();
       turns_.take();
       tile::start_times_transposed(scores, q, keys_.front());  // S = Q K^T, for this block
       tile::start_add_times(out, weights, values_.wait());     // O += P V, for the one before
       turns_.pass();
+      gap = policy.open(block, blocks.begin);
       tile::finish<1>(scores);
-      release_inputs_of(block);
+      release_inputs(false);
+      policy.add_terms(scores);
       tile::finish(out);
       values_.release();
-      if (!plain.contains(block)) adjust(scores, work, block);
+      hide();
       softmax.advance(scores, weights, out);
+      policy.drop(weights);
     }
 
-    tile::start_add_times(out, weights, values_.wait());
+    policy.clear_padding(values_.wait());
+    tile::start_add_times(out, weights, values_.front());
     tile::finish(out);
     values_.release();
   }
@@ -166,14 +177,13 @@ class ForwardWarp {
   /// This warp's queries that are not padding. Its other rows copy the last of them, so that they
   /// neither need a mask of their own nor slow the softmax by seeing no key.
   ANYATTN_DEVICE Span live_rows(const Work& work) const {
-    const Span live = work.share(warp_, tile::kWarpRows).within(work.band.rows());
-    const int last = min(work.rows.end, work.band.rows().end) - 1;
-    return {min(live.begin, last), live.end};
+    return work.live_share(warp_, tile::kWarpRows);
   }
 
   /// The blocks whose scores this warp can exponentiate as they come.
   ANYATTN_DEVICE Span plain_blocks(const Work& work) const {
-    const Span keys = work.band.seen_by_all(live_rows(work));
+    Span keys = work.band.seen_by_all(live_rows(work));
+    if (Policy::kGeneral) keys = keys.within(work.columns);
     return attention::uniform(p_.scale.early == 1 ? Blocks{work.columns}.inside(keys) : Span{});
   }
 
@@ -183,7 +193,7 @@ class ForwardWarp {
     const auto seen_by = [&](int row) {
       return work.band.seen_by(live.begin + min(row, live.size() - 1));
     };
-    attention::Mask<Config::kColumns>(Blocks{work.columns}.start_of(block), seen_by)
+    attention::Mask<Config::kColumns>::of_spans(Blocks{work.columns}.start_of(block), seen_by)
         .apply(scores, -INFINITY);
   }
 
@@ -191,14 +201,20 @@ class ForwardWarp {
     const core::Problem& problem = p_.problem;
     const Span mine = work.share(warp_, tile::kWarpRows);
     if (ptx::uniform(mine.empty())) return;
+    float sink = -INFINITY;
+    if (problem.sinks.present) {
+      sink = attention::real_of(problem.sinks, problem.sinks_for(work.batch()), work.row_head);
+      totals.add_sink(sink);
+    }
+    if constexpr (Policy::kGeneral) totals.inverse[0] *= p_.policy.gain, totals.inverse[1] *= p_.policy.gain;
     out.scale_rows(totals.inverse);
     if (const int live = work.band.rows().end - mine.begin; ptx::uniform(live < mine.size())) {
       out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });
-      if (tile::row_of(0) >= live) totals.lse[0] = -INFINITY;
-      if (tile::row_of(1) >= live) totals.lse[1] = -INFINITY;
+      if (tile::row_of(0) >= live) totals.lse[0] = sink;
+      if (tile::row_of(1) >= live) totals.lse[1] = sink;
     }
     const tile::Corner at = work.corner_of_results(mine);
-    p_.out.template store<core::Pass::kForward>(out, problem.out, problem.value_dim, at, outbox_);
+    p_.out.template store<core::Pass::kForward>(out, problem.out, problem.value_dim, at, own_.box);
     if (problem.lse.present) attention::Rows{problem.lse, at}.store(totals.lse);
   }
 
@@ -208,7 +224,7 @@ class ForwardWarp {
   tile::Ring<typename Config::QTile, Config::kQStages> queries_;
   tile::Ring<typename Config::KTile, Config::kStages> keys_;
   tile::Ring<typename Config::VTile, Config::kStages> values_;
-  typename Config::Outbox& outbox_;
+  typename Config::Own& own_;
   tile::Turns<Config::kGroups> turns_;
 };
 

@@ -14,6 +14,7 @@ struct ForwardShape {
   int q_stages;
   int out_slots;
   bool q_in_registers;  ///< Frees Q's buffer early, and spares shared memory the reads
+  Scoring scoring = kPlain;
 };
 
 template <class Element, ForwardShape kShape>
@@ -31,12 +32,20 @@ struct Forward {
   using KTile = tile::SharedTile<T, kColumns, kDim>;
   using VTile = tile::SharedTile<T, kColumns, kValueDim>;
   using Outbox = tile::Outbox<T, VTile::kPanelColumns, kShape.out_slots>;
+  using Policy = PolicyFor<kShape.scoring, T, kSide, kRows, kColumns, attention::BiasInbox<T, kSide, kColumns>>;
+  using Work = typename Policy::Work;
+
+  /// A warp's own memory: for the policy during a sweep, and for the results after it.
+  union Own {
+    typename Policy::Memory policy;
+    Outbox box;
+  };
 
   struct Shared {
     QTile q[kGroups][kQStages];
     KTile k[kStages];
     VTile v[kStages];
-    Outbox out[kMathWarps];
+    Own own[kMathWarps];
     Work work[kWorkStages];
     tile::RingBarriers<kQStages> q_barriers[kGroups];
     tile::RingBarriers<kStages> k_barriers, v_barriers;
@@ -53,7 +62,8 @@ struct Forward {
   struct Params {
     core::Problem problem;
     attention::WorkQueue<kSide, kRows> queue;
-    attention::Scale scale = attention::Scale::of(problem.scale);
+    typename Policy::Params policy{problem};
+    attention::Scale scale = attention::Scale::of(policy.scale);
     tile::MappedTensor q = runtime::tensor_map<QTile>(problem.q, problem.dim);
     tile::MappedTensor k = runtime::tensor_map<KTile>(problem.k, problem.dim);
     tile::MappedTensor v = runtime::tensor_map<VTile>(problem.v, problem.value_dim);

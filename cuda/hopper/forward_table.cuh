@@ -2,19 +2,21 @@
 #pragma once
 
 #include "hopper/forward.cuh"
+#include "portable/survey.h"
 
 namespace anyattn::hopper {
 
 template <class Config>
 void launch_forward(const core::Launch& launch) {
   const runtime::OnDevice current(launch.device);
+  portable::survey_masks(launch);
   launch_sweep<Config>(launch);
 }
 
 template <class T, ForwardShape kShape>
 constexpr core::Kernel forward_row(double speed = 1) {
   using Config = Forward<T, kShape>;
-  core::Kernel row = table_row<Config>("hopper_forward", launch_forward<Config>);
+  core::Kernel row = table_row<Config>(Config::Policy::kGeneral ? "hopper_forward_general" : "hopper_forward", launch_forward<Config>);
   row.speed = speed;
   return row;
 }
@@ -38,6 +40,14 @@ constexpr core::Kernel kForwardKernels[] = {
     forward_row<T, ForwardShape{160, 160,     2,  96,     2, 1,  2, false}>(),
     forward_row<T, ForwardShape{192, 192,     2,  96,     2, 1,  2, false}>(),
     forward_row<T, ForwardShape{256, 256,     2,  64,     2, 1,  2, false}>(),
+};
+
+template <class T>
+constexpr core::Kernel kGeneralForwardKernels[] = {
+    forward_row<T, ForwardShape{ 32,  32,     3,  64,     4, 2,  1, true,  kGeneral}>(),
+    forward_row<T, ForwardShape{ 64,  64,     3,  64,     4, 2,  1, false, kGeneral}>(),
+    forward_row<T, ForwardShape{128, 128,     2, 128,     2, 1,  2, true,  kGeneral}>(),
+    forward_row<T, ForwardShape{256, 256,     2,  64,     2, 1,  2, false, kGeneral}>(),
 };
 // clang-format on
 

@@ -9,5 +9,9 @@ extern const core::KernelList forward_bf16;
 extern const core::KernelList forward_fp16;
 extern const core::KernelList backward_bf16;
 extern const core::KernelList backward_fp16;
+extern const core::KernelList general_forward_bf16;
+extern const core::KernelList general_forward_fp16;
+extern const core::KernelList general_backward_bf16;
+extern const core::KernelList general_backward_fp16;
 
 }  // namespace anyattn::hopper

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 
+#include "attention/policy.cuh"
 #include "attention/queue.cuh"
 #include "attention/store.cuh"
 #include "portable/queue.h"
@@ -16,10 +18,48 @@
 
 namespace anyattn::hopper {
 
-using attention::Work;
 using core::Span;
 
 inline constexpr int kWorkStages = 4;
+
+enum Scoring { kPlain, kGeneral };
+
+template <Scoring kScoring, class T, core::Side kSide, int kRows, int kColumns, class Bias>
+using PolicyFor = std::conditional_t<kScoring == kPlain, attention::PlainScores,
+                                     attention::GeneralScores<T, kSide, kRows, kColumns, Bias>>;
+
+/// The loader announces a piece of work, which the policy may yet find empty.
+template <class Policy>
+ANYATTN_DEVICE const auto& push_work(tile::Ring<typename Policy::Work, kWorkStages>& works,
+                                     const attention::Work& work, const core::Problem& problem) {
+  return works.push_written([&](typename Policy::Work& slot) {
+    static_cast<attention::Work&>(slot) = work;
+    Policy::complete(slot, problem);
+  });
+}
+
+/// The blocks that a warpgroup attends to, and how many the loader sends before and after them.
+struct Share {
+  Span blocks;
+  int before, after;
+};
+
+template <class Config>
+ANYATTN_DEVICE Share share_of(const typename Config::Policy::Work& work, int group,
+                              const core::Problem& problem) {
+  using Policy = typename Config::Policy;
+  const attention::Blocks<Config::kColumns> blocks{work.columns};
+  Span seen = work.band.seen_by_any(work.share(group, tile::kGroupRows));
+  if (Policy::kGeneral) seen = seen & work.columns;
+  const int count = ptx::uniform(blocks.count());
+  if (ptx::uniform(seen.empty())) {
+    int sent = 0;
+    for (int block = count - 1; block >= 0; block -= 1 + Policy::gap_below(block, work, problem)) ++sent;
+    return {{}, ptx::uniform(sent), 0};
+  }
+  const Span mine = Policy::has_gaps(problem) ? Span{0, count} : attention::uniform(blocks.touching(seen));
+  return {mine, count - mine.end, mine.begin};
+}
 
 template <class Config>
 __global__ void __launch_bounds__(Config::Registers::kThreads, 1)
@@ -99,6 +139,8 @@ constexpr core::Kernel table_row(std::string_view family, void (*launch)(const c
           .row_step = tile::kGroupRows,
           .shared_bytes = sizeof(typename Config::Shared),
           .needs_tensor_maps = true,
+          .general = Config::Policy::kGeneral,
+          .surveys_masks = Config::Policy::kGeneral,
           .launch = launch};
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/kernel.h"
+#include "ptx/warp.cuh"
 #include "runtime/launch.cuh"
 
 namespace anyattn::portable {
@@ -73,6 +74,23 @@ void for_each_chunk(const core::Extents& extents, int device, const Context& con
   } else {
     runtime::launch<visit_chunks<uint64_t, Body>>(grid, body, extents, chunks);
   }
+}
+
+template <class Body>
+struct ByWarps {
+  Body body;
+
+  __device__ void operator()(Chunk at) const {
+    at.column /= kChunk * ptx::kLanes;
+    body(at);
+  }
+};
+
+/// The same, with a whole warp for each single element.
+template <class Body>
+void for_each_warp(core::Extents extents, int device, const Context& context, const Body& body) {
+  extents.column *= kChunk * ptx::kLanes;
+  for_each_chunk(extents, device, context, ByWarps<Body>{body});
 }
 
 }  // namespace anyattn::portable

@@ -1,8 +1,8 @@
 #include <cstdint>
 
+#include "attention/real.cuh"
 #include "portable/chunks.cuh"
 #include "portable/copy.h"
-#include "ptx/math.cuh"
 
 namespace anyattn::portable {
 namespace {
@@ -23,19 +23,37 @@ struct Gather {
   }
 };
 
+struct Widen {
+  core::Copy copy;
+
+  __device__ void operator()(const Chunk& at) const {
+    const int64_t row = copy.from.offset(at.batch, at.token, at.head);
+    const auto value = [&](int64_t column) {
+      return column < copy.extents.column ? attention::real_at(copy.from, row + column * copy.from.strides.column) : 0;
+    };
+    float* to = copy.to.row_of<float>(at.batch, at.token, at.head);
+#pragma unroll
+    for (int i = 0; i < kChunk; i += 4) {
+      const int64_t c = at.column + i;
+      if (c >= copy.extents.column) break;
+      *reinterpret_cast<float4*>(to + c) = {value(c), value(c + 1), value(c + 2), value(c + 3)};
+    }
+  }
+};
+
+/// For terms that are heads, of which there may be none.
 template <class T>
 struct SumAndRound {
   core::Copy copy;
-  bool dense = copy.from.fits_tensor_map(copy.extents.column) &&
-               copy.to.fits_tensor_map(copy.extents.column);
+  bool dense = copy.to.fits_tensor_map(copy.extents.column);
 
   __device__ void operator()(const Chunk& at) const {
     const int64_t count = copy.extents.column - at.column;
     float sums[kChunk] = {};
-    for (int64_t part = 0; part < copy.parts; ++part) {
+    for (int64_t part = 0; part < copy.terms.head; ++part) {
       const auto* from =
-          copy.from.row_of<const float>(at.batch, at.token, at.head * copy.parts + part);
-      if (dense && count >= kChunk) {
+          copy.from.row_of<const float>(at.batch, at.token, at.head * copy.terms.head + part);
+      if (count >= kChunk) {
         const auto terms = *reinterpret_cast<const Elements<float>*>(from + at.column);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) sums[i] += terms.values[i];
@@ -43,7 +61,7 @@ struct SumAndRound {
       }
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        if (i < count) sums[i] += from[(at.column + i) * copy.from.strides.column];
+        if (i < count) sums[i] += from[at.column + i];
       }
     }
     Elements<T> rounded;
@@ -53,17 +71,49 @@ struct SumAndRound {
   }
 };
 
+/// For many terms. A warp makes one element.
+template <class T>
+struct Fold {
+  core::Copy copy;
+
+  __device__ void operator()(const Chunk& at) const {
+    const core::Extents& terms = copy.terms;
+    float sum = 0;
+    for (uint32_t i = ptx::lane_index(); i < terms.head * terms.token * terms.column; i += ptx::kLanes) {
+      uint32_t index = i;
+      const int64_t across = take(index, terms.column), down = take(index, terms.token);
+      sum += copy.from.row_of<const float>(at.batch, at.token * terms.token + down,
+                                           at.head * terms.head + index)[at.column * terms.column + across];
+    }
+    for (int step = 1; step < ptx::kLanes; step *= 2) sum += ptx::shuffle_xor(sum, step);
+    if (ptx::lane_index() == 0)
+      copy.to.row_of<T>(at.batch, at.token, at.head)[at.column * copy.to.strides.column] = sum;
+  }
+};
+
 }  // namespace
 
-void copy_rows(const core::Copy& copy, int device, const Context& context) {
+void gather_rows(const core::Copy& copy, int device, const Context& context) {
   const runtime::OnDevice current(device);
-  if (copy.from.dtype == copy.to.dtype) {
-    for_each_chunk(copy.extents, device, context, Gather{copy});
-  } else if (copy.to.dtype == core::DType::kBFloat16) {
-    for_each_chunk(copy.extents, device, context, SumAndRound<bf16>{copy});
+  if (copy.to.dtype == core::DType::kFloat32) {
+    for_each_chunk(copy.extents, device, context, Widen{copy});
   } else {
-    for_each_chunk(copy.extents, device, context, SumAndRound<fp16>{copy});
+    for_each_chunk(copy.extents, device, context, Gather{copy});
   }
+}
+
+void sum_rows(const core::Copy& copy, int device, const Context& context) {
+  const runtime::OnDevice current(device);
+  attention::with_type(copy.to.dtype, [&]<class T>(T) {
+    if (copy.terms.token * copy.terms.column == 1)
+      return for_each_chunk(copy.extents, device, context, SumAndRound<T>{copy});
+    for_each_warp(copy.extents, device, context, Fold<T>{copy});
+  });
+}
+
+void zero_rows(const core::Operand& tensor, const core::Extents& extents, int device,
+               const Context& context) {
+  sum_rows({{}, tensor, extents, {.token = 1, .head = 0, .column = 1}}, device, context);
 }
 
 }  // namespace anyattn::portable

@@ -1,11 +1,15 @@
-// Copies between the caller's tensors and the workspace.
+// Moving rows between the caller's tensors and the workspace. See core::Memory.
 #pragma once
 
 #include "core/kernel.h"
 
 namespace anyattn::portable {
 
-/// For a destination of 16-bit elements.
-void copy_rows(const core::Copy& copy, int device, const Context& context);
+void gather_rows(const core::Copy& copy, int device, const Context& context);
+void sum_rows(const core::Copy& copy, int device, const Context& context);
+
+/// Zeroes a float tensor of any layout.
+void zero_rows(const core::Operand& tensor, const core::Extents& extents, int device,
+               const Context& context);
 
 }  // namespace anyattn::portable

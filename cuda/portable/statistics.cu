@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "attention/gradient.cuh"
+#include "attention/real.cuh"
 #include "portable/chunks.cuh"
 #include "portable/statistics.h"
 
@@ -46,14 +47,14 @@ struct Summarise {
       return tensor.present && at.column == 0 ? *tensor.row_of<float>(at.batch, at.token, at.head)
                                               : 0;
     };
-    const float log_sum = scalar(lse);
+    float log_sum = scalar(lse);
     float delta = products(at) - scalar(dlse);
     const uint32_t row_lanes = ptx::kAllLanes >> (ptx::kLanes - lanes)
                                                      << (ptx::lane_index() & -lanes);
     for (int step = 1; step < lanes; step *= 2) delta += __shfl_xor_sync(row_lanes, delta, step);
     if (at.column != 0) return;
     // A query that sees no key has no gradient, whatever arrives at its results.
-    if (log_sum == -INFINITY) delta = 0;
+    if (log_sum == -INFINITY) log_sum = INFINITY, delta = 0;
     auto* mine = reinterpret_cast<attention::Statistics*>(
         statistics.row_of<float>(at.batch, at.token, at.head));
     for (int back = 0; back < 2 && back <= at.token; ++back) {
@@ -77,11 +78,7 @@ void summarise(const core::Launch& launch) {
 }  // namespace
 
 void compute_statistics(const core::Launch& launch) {
-  if (launch.problem.q.dtype == core::DType::kBFloat16) {
-    summarise<bf16>(launch);
-  } else {
-    summarise<fp16>(launch);
-  }
+  attention::with_half_type(launch.problem.q.dtype, [&]<class T>(T) { summarise<T>(launch); });
 }
 
 }  // namespace anyattn::portable

@@ -1,4 +1,4 @@
-#include "attention/gradient.cuh"
+#include "attention/real.cuh"
 #include "attention/sums.cuh"
 #include "portable/chunks.cuh"
 #include "portable/sums.h"
@@ -43,7 +43,7 @@ struct ScaleAndRound {
 template <class T>
 void scale_and_round(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
-  const ScaleAndRound<T> body{p.dq_sums, p.dq,  attention::GradientScale::of(p.scale).plain,
+  const ScaleAndRound<T> body{p.dq_sums, p.dq,  attention::narrowed(p.scale),
                               p.queries, p.dim, p.dq.fits_tensor_map(p.dim)};
   core::Extents extents = p.dq_sums_extents();
   extents.token /= SumPiece::kRows, extents.column *= kQuads;
@@ -60,11 +60,7 @@ void clear_dq_sums(const core::Launch& launch) {
 }
 
 void finish_dq(const core::Launch& launch) {
-  if (launch.problem.dq.dtype == core::DType::kBFloat16) {
-    scale_and_round<bf16>(launch);
-  } else {
-    scale_and_round<fp16>(launch);
-  }
+  attention::with_half_type(launch.problem.dq.dtype, [&]<class T>(T) { scale_and_round<T>(launch); });
 }
 
 }  // namespace anyattn::portable

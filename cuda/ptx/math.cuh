@@ -22,6 +22,18 @@ ANYATTN_DEVICE float exp2(float x) {
   return x;
 }
 
+/// In one instruction, with a relative error under 2^-11.
+ANYATTN_DEVICE float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// 2 * bits + (x > limit), through the carry flag.
+ANYATTN_DEVICE uint32_t shift_in_greater(uint32_t bits, uint32_t x, uint32_t limit) {
+  asm("{.reg .u32 t; add.cc.u32 t, %1, %2; addc.u32 %0, %0, %0;}" : "+r"(bits) : "r"(x), "r"(~limit));
+  return bits;
+}
+
 /// Unlike fminf, this keeps a NaN.
 ANYATTN_DEVICE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -45,6 +57,15 @@ ANYATTN_DEVICE uint32_t pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+template <class T>
+ANYATTN_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
 }
 
 }  // namespace ptx

@@ -13,6 +13,13 @@ inline constexpr uint32_t kAllLanes = 0xffffffff;
 /// Tells the compiler that all lanes agree, so that what follows can live in uniform registers.
 ANYATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+/// Emits nothing, but stops the compiler from moving uses of a register across a fence or a wait.
+ANYATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+ANYATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+/// Emits nothing, and leaves the register with no value that the compiler need keep.
+ANYATTN_DEVICE void forget(float& value) { asm volatile("" : "=f"(value)); }
+
 ANYATTN_DEVICE int warp_index() { return uniform(threadIdx.x / kLanes); }
 ANYATTN_DEVICE int lane_index() { return threadIdx.x % kLanes; }
 
@@ -22,6 +29,12 @@ ANYATTN_DEVICE bool all_lanes(bool holds) { return __all_sync(kAllLanes, holds);
 template <class T>
 ANYATTN_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+/// The value held by the lane that has this one's place in that quad, a run of four lanes.
+ANYATTN_DEVICE uint32_t shuffle_from_quad(uint32_t value, int quad) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x031f, 0xffffffff;" : "+r"(value) : "r"(4 * quad));
+  return value;
 }
 
 /// True in one lane of a converged warp.

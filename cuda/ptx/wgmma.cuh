@@ -23,10 +23,6 @@ ANYATTN_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Emits nothing, but stops the compiler from moving uses of a register across a fence or a wait.
-ANYATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-ANYATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 /// How an operand lies in shared memory.
 enum class RowPer { kOutputIndex = 0, kSummedIndex = 1 };
 

@@ -42,6 +42,28 @@ ANYATTN_DEVICE float row_sum(float x) {
   return x + ptx::shuffle_xor(x, 2);
 }
 
+/// A word for each column, worked out once for the warp and passed to the lanes that need it.
+template <int kColumns>
+class PerColumn {
+ public:
+  template <class WordOfColumn>
+  ANYATTN_DEVICE explicit PerColumn(WordOfColumn word_of) {
+    const int first = column_of(row_of(0));
+#pragma unroll
+    for (int i = 0; i < kColumns / ptx::kLanes; ++i) words_[i] = word_of(first + ptx::kLanes * i);
+  }
+
+  /// That of this lane's n-th element in a row. All lanes must ask together.
+  ANYATTN_DEVICE uint32_t operator[](int n) const {
+    return ptx::shuffle_from_quad(words_[n / 8], n % 8);
+  }
+
+ private:
+  static_assert(kColumns % ptx::kLanes == 0);
+
+  uint32_t words_[kColumns / ptx::kLanes];
+};
+
 /// The result of a matrix product. Index it only with constants, or it goes to local memory.
 template <int kColumns>
 struct Accumulator {

@@ -27,12 +27,14 @@ class Ring {
   ANYATTN_DEVICE Ring(Item (&items)[kDepth], RingBarriers<kDepth>& barriers, uint32_t count = 0)
       : items_(items), barriers_(barriers), count_(count % (2 * kDepth)) {}
 
-  /// Returns the ring's copy, which lasts until the loader comes round again.
-  ANYATTN_DEVICE const Item& push(const Item& item) {
-    const Item& copy = claim() = item;
+  /// Pushes what write(item) makes, in place. It lasts until the loader comes round again.
+  template <class Write>
+  ANYATTN_DEVICE const Item& push_written(Write write) {
+    Item& item = claim();
+    write(item);
     barriers_.filled[slot()].arrive();
     advance();
-    return copy;
+    return item;
   }
 
   /// Pushes an item that TMA will fill: start(item, slot, barrier) must start `bytes` of loads.

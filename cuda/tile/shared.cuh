@@ -109,6 +109,18 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  /// A warp zeroes the first rows of a tile that it holds. Any other warp that holds it may too.
+  ANYATTN_DEVICE void clear_rows(int count) const {
+#pragma unroll 1
+    for (uint32_t chunk = ptx::lane_index(); chunk < count * kRowBytes / 16; chunk += ptx::kLanes) {
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i)
+        reinterpret_cast<uint4*>(const_cast<T*>(panels[i][0]))[chunk] = {};
+    }
+    ptx::expose_to_async_units();
+    __syncwarp();
+  }
+
   /// Makes wgmma's descriptors of a tile's parts. Their fields count 16 bytes: the start, the step
   /// to the next panel, and the step to the next 8 rows.
   struct Descriptors {

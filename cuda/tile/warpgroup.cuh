@@ -30,6 +30,14 @@ ANYATTN_DEVICE void pin(Registers& tile) {
   for (auto& value : tile.values) ptx::pin(value);
 }
 
+/// For a result that a product will overwrite. Otherwise its old value stays live through every
+/// branch since it was made, and the copies that this takes serialise the products.
+template <int kColumns>
+ANYATTN_DEVICE void forget(Accumulator<kColumns>& c) {
+#pragma unroll
+  for (float& value : c.values) ptx::forget(value);
+}
+
 /// Gives a function from `step` to columns 16 * step onwards, in the form that wgmma takes.
 template <class T, int kInner>
 ANYATTN_DEVICE auto left_operand(const Fragment<T, kInner>& a) {
@@ -46,6 +54,7 @@ ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left&
                                            const SharedTile<T, kColumns, kInner>& b) {
   const auto left = left_operand(a);
   const auto right = b.descriptors();
+  forget(c);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {

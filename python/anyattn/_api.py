@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 from . import _frameworks, _options
 from ._core import Plan
-from ._frameworks.base import GRADIENTS, Call, Framework
+from ._frameworks.base import Call, Framework, every_gradient
 from ._options import Options
 
 if TYPE_CHECKING:
@@ -80,6 +80,18 @@ def attention(
             `*batch` is then `[n]` elsewhere, and a packed q's lse is `[H, total]`.
         max_seqlen_q, max_seqlen_k: Hints, which no kernel needs.
         deterministic: Promises gradients that are bit-identical from run to run.
+        chunk: A query sees the keys in the same chunk as p, counting from `kv_starts`.
+        key_range: `(start, end)`, integers that broadcast to `[*batch, Sq]`: a query sees the keys
+            start <= j < end.
+        mask: Booleans that broadcast to `[*batch, H, Sq, Sk]`. True keeps.
+        bias: Floats that broadcast likewise, added to the scores. At or below -2^29 it is -inf.
+        softcap: A score x becomes c * tanh(x / c), before the bias.
+        alibi_slopes: `[H]` or `[*batch, H]`: adds -slope * abs(p - j).
+        sinks: `[H]`: one more logit for each query, whose value is zero. It is counted in lse.
+        dropout: The share of the weights to drop.
+        seed: Dropout's: an integer, a JAX key, or two 32-bit words on the device. Only PyTorch may
+            leave it out, and draws from its generator.
+        dropout_offset: `(batch, head, query, key)`: where this shard lies in the whole problem.
 
     Returns:
         out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or `(out, lse)`.
@@ -108,14 +120,15 @@ def attention_backward(
     """Compute the gradients of `out, lse = attention(q, k, v, return_lse=True, **options)`.
 
     `dout` and `dlse` are the gradients that arrive at out and lse. If out and lse cover more keys
-    than k, as when they were merged from shards, the result is k's part of the gradients.
+    than k, as when they were merged from shards, the result is k's part of the gradients. Dropout
+    needs the forward call's seed.
     """
     arrays = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse}
     if dlse is not None:
         arrays["dlse"] = dlse
     framework, settings = _describe(arrays, options)
-    results = framework.run(Call(arrays, settings, GRADIENTS))
-    return Gradients(results["dq"], results["dk"], results["dv"])
+    results = framework.run(Call(arrays, settings, every_gradient(arrays)))
+    return Gradients(*(results.get(f"d{name}") for name in Gradients._fields))
 
 
 @_options.shows_options
@@ -164,6 +177,6 @@ def _describe(
     framework = _frameworks.of("q", q)
     settings, extra = _options.split(options)
     for name, value in extra.items():
-        arrays[name] = value if _options.is_array(value) else framework.integers(name, value, q)
+        arrays[name] = value if hasattr(value, "shape") else framework.constant(name, value, q)
     _frameworks.require_same(framework, arrays)
     return framework, settings

@@ -29,13 +29,32 @@ class Options(TypedDict, total=False):
     max_seqlen_q: int | None
     max_seqlen_k: int | None
     deterministic: bool
+    chunk: int | None
+    key_range: tuple[Integers | None, Integers | None] | None
+    bias: Any
+    mask: Any
+    softcap: float | None
+    alibi_slopes: Sequence[float] | Any
+    sinks: Sequence[float] | Any
+    dropout: float
+    seed: int | Any
+    dropout_offset: Sequence[int] | Any
 
 
-PER_SEQUENCE = ("q_offset", "q_lengths", "kv_lengths", "kv_starts")  # broadcast to [*batch]
+# The arrays whose first axes broadcast to [*batch], and the axes that follow those.
+AFTER_BATCH: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("q_offset", "q_lengths", "kv_lengths", "kv_starts"), ()),
+    **dict.fromkeys(("key_range_start", "key_range_end"), ("queries",)),
+    **dict.fromkeys(("bias", "mask"), ("heads", "queries", "keys")),
+    **dict.fromkeys(("alibi_slopes", "sinks"), ("heads",)),
+    "dropout_offset": ("four",),
+}
+DROPOUT_OFFSETS = ("dropout_batch", "dropout_head", "dropout_query", "dropout_key")
+REALS = ("alibi_slopes", "sinks")  # the lists that are not of integers
 OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
 _FLAGS = ("causal", "deterministic")
 _HINTS = ("max_seqlen_q", "max_seqlen_k")
-_DEFAULTS = dict.fromkeys(Options.__annotations__) | dict.fromkeys(_FLAGS, False)
+_DEFAULTS = dict.fromkeys(Options.__annotations__) | dict.fromkeys(_FLAGS, False) | {"dropout": 0.0}
 _FOREIGN_NAMES = {
     "is_causal": "causal=True, q_offset=0",
     "softmax_scale": "scale",
@@ -48,6 +67,15 @@ _FOREIGN_NAMES = {
     "seqused_k": "kv_lengths",
     "cache_seqlens": "kv_lengths",
     "cache_leftpad": "kv_starts",
+    "attn_mask": "mask (for booleans) or bias",
+    "attention_mask": "mask (for booleans) or bias",
+    "attn_bias": "bias",
+    "dropout_p": "dropout",
+    "dropout_rate": "dropout",
+    "attention_chunk": "chunk",
+    "logits_soft_cap": "softcap",
+    "s_aux": "sinks",
+    "learnable_sink": "sinks",
 }
 
 
@@ -72,8 +100,21 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             continue
         if name in _FLAGS:
             settings[name] = flag(name, value)
-        elif name == "scale":
+        elif name in ("scale", "softcap", "dropout"):
             settings[name] = _number(name, value)
+        elif name == "chunk":
+            settings[name] = _integer(name, value)
+        elif name == "key_range":
+            arrays |= _key_range(value)
+        elif name in ("bias", "mask", *REALS):
+            arrays[name] = _array(name, value)
+        elif name == "seed" and not is_array(value):
+            settings[name] = _seed(value)
+        elif name == "dropout_offset" and not is_array(value):
+            if any(is_array(x) for x in _sequence(name, value, 4, "(batch, head, query, key)")):
+                arrays[name] = value
+            else:
+                settings |= {n: _integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)}
         elif name == "window":
             settings |= _window(value)
         elif name in _HINTS:
@@ -92,14 +133,21 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def integer_list(name: str, values: Sequence[Any]) -> np.ndarray[Any, Any]:
+def from_list(name: str, values: Sequence[Any]) -> np.ndarray[Any, Any]:
+    """Return an option's numbers as float64 or int64."""
+    what = "numbers" if name in REALS else "integers"
     try:
         array = np.asarray(values)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"attention: {name} must be a regular list of integers: {error}") from None
-    if array.size > 0 and array.dtype.kind != "i":
-        raise _wrong_type(name, values, "64-bit integers")
-    return array.astype(np.int64)
+        raise ValueError(f"attention: {name} must be a regular list of {what}: {error}") from None
+    if array.size > 0 and array.dtype.kind not in ("if" if name in REALS else "i"):
+        raise _wrong_type(name, values, f"64-bit {what}")
+    return array.astype(np.float64 if name in REALS else np.int64)
+
+
+def seed_words(seed: int) -> list[int]:
+    """Return the two int32 that stand for the same seed."""
+    return [seed >> 32, (seed + 2**31) % 2**32 - 2**31]
 
 
 def is_array(value: object) -> bool:
@@ -115,7 +163,8 @@ def _number(name: str, value: Any) -> float:
     if not isinstance(value, (bool, str, bytes)) and not getattr(value, "requires_grad", False):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # traced, or not one number
             return float(value)
-    raise _wrong_type(name, value, "a number. For a learned or traced one, multiply q by it")
+    advice = "For a learned or traced one, multiply q by it" if name == "scale" else "It cannot be learned or traced"
+    raise _wrong_type(name, value, f"a number. {advice}")
 
 
 def _integer(name: str, value: Any) -> int:
@@ -134,17 +183,46 @@ def _integer(name: str, value: Any) -> int:
     return number
 
 
+def _sequence(name: str, value: object, length: int, rule: str) -> Sequence[Any]:
+    if not isinstance(value, (tuple, list)):
+        raise _wrong_type(name, value, rule)
+    if len(value) != length:
+        raise ValueError(f"attention: {name} is {value!r}; it must be {rule}.")
+    return value
+
+
 def _window(value: object) -> dict[str, int]:
     rule = "a pair (left, right), with None for no limit. The last n keys are (n - 1, 0)"
-    if not isinstance(value, (tuple, list)):
-        raise _wrong_type("window", value, rule)
-    if len(value) != 2:
-        raise ValueError(f"attention: window is {value!r}; it must be {rule}.")
     return {
         f"window_{side}": _integer(f"window's {side} side", reach)
-        for side, reach in zip(("left", "right"), value, strict=True)
+        for side, reach in zip(("left", "right"), _sequence("window", value, 2, rule), strict=True)
         if reach is not None
     }
+
+
+def _key_range(value: object) -> dict[str, Any]:
+    pair = _sequence("key_range", value, 2, "a pair (start, end), with None for no limit")
+    return {
+        f"key_range_{side}": x if is_array(x) or isinstance(x, (list, tuple)) else _integer(f"key_range's {side}", x)
+        for side, x in zip(("start", "end"), pair, strict=True)
+        if x is not None
+    }
+
+
+def _array(name: str, value: object) -> object:
+    if isinstance(value, np.ndarray) or is_array(value) or (name in REALS and isinstance(value, (list, tuple))):
+        return value
+    raise TypeError(f"attention: {name} is a {type(value).__name__}; it must be an array.")
+
+
+def _seed(value: Any) -> int:
+    """Return it as a signed integer of the same 64 bits."""
+    if isinstance(value, (list, tuple)):
+        high, low = (_integer("seed", x) % 2**32 for x in _sequence("seed", value, 2, "an integer or two words"))
+        value = high * 2**32 + low
+    if isinstance(value, (int, np.uint64)) and 2**63 <= value < 2**64:
+        value = int(value) - 2**64
+    return _integer("seed", value)
 
 
 def _wrong_type(name: str, value: object, rule: str) -> TypeError:

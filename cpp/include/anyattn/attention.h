@@ -13,6 +13,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -25,6 +26,23 @@ namespace anyattn {
 struct Window {
   std::optional<int64_t> left{};
   std::optional<int64_t> right{};
+};
+
+/// Query i sees key j where start[i] <= j < end[i]. Each is an int32 or int64 tensor that
+/// broadcasts to [*batch, Sq], or null for no limit.
+struct KeyRange {
+  const DLTensor* start = nullptr;
+  const DLTensor* end = nullptr;
+};
+
+/// Where a shard's first sequence, head, query and key lie in the whole problem.
+struct DropoutOffset {
+  int64_t batch = 0;
+  int64_t head = 0;
+  int64_t query = 0;
+  int64_t key = 0;
+
+  bool operator==(const DropoutOffset&) const = default;
 };
 
 struct Options {
@@ -54,6 +72,31 @@ struct Options {
 
   /// Promises gradients that are bit-identical from run to run.
   bool deterministic = false;
+
+  // What happens to the scores: softcap, then bias and ALiBi, then the masks, then the softmax with
+  // its sink, then dropout. The tensors lie on q's device.
+
+  /// A query sees the keys in the same chunk as its position, counting from `kv_starts`.
+  std::optional<int64_t> chunk{};
+  /// These three are not for packed sequences.
+  KeyRange key_range{};
+  /// Any float type; broadcasts to [*batch, H, Sq, Sk]. At or below -2^29 it counts as -inf.
+  const DLTensor* bias = nullptr;
+  /// Boolean, and true keeps; broadcasts likewise.
+  const DLTensor* mask = nullptr;
+  /// A score x becomes c * tanh(x / c).
+  std::optional<double> softcap{};
+  /// [H] or [*batch, H], of any float type: adds -slope * |p - j|.
+  const DLTensor* alibi_slopes = nullptr;
+  /// Likewise: one more logit for each query, whose value is zero. It is counted in lse.
+  const DLTensor* sinks = nullptr;
+  /// The share of the weights that is dropped, from 0 to under 1. It needs a seed.
+  double dropout = 0;
+  /// One integer, or a tensor of its high and low 32 bits, as uint32, int32 or int64. Axes before
+  /// those two give seeds to the first batch axes, which then do not count in a sequence's number.
+  std::variant<std::monostate, int64_t, const DLTensor*> seed{};
+  /// As a tensor, the same four integers: int32 or int64, broadcasting to [*batch, 4].
+  std::variant<DropoutOffset, const DLTensor*> dropout_offset{};
 };
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.
@@ -81,6 +124,9 @@ struct Backward {
   const DLTensor* dk = nullptr;
   const DLTensor* dv = nullptr;
   Options options{};
+  /// Likewise. Each is summed over the axes along which its input broadcasts.
+  const DLTensor* dbias = nullptr;
+  const DLTensor* dsinks = nullptr;
 };
 
 /// Where and how a call runs.
@@ -113,6 +159,18 @@ struct GradientLayouts {
   Layout dq{};
   Layout dk{};
   Layout dv{};
+  std::optional<Layout> dbias{};  ///< If the call has a bias
+  std::optional<Layout> dsinks{};
+
+  /// It unpacks as `auto [dq, dk, dv]`, however many fields follow those.
+  template <size_t kIndex>
+  [[nodiscard]] Layout& get() {
+    return std::get<kIndex>(std::tie(dq, dk, dv));
+  }
+  template <size_t kIndex>
+  [[nodiscard]] const Layout& get() const {
+    return std::get<kIndex>(std::tie(dq, dk, dv));
+  }
 };
 
 /// The queries that one worker takes at a time, and the keys that it takes in one step.
@@ -168,3 +226,8 @@ class ANYATTN_API Plan {
 };
 
 }  // namespace anyattn
+
+template <>
+struct std::tuple_size<anyattn::GradientLayouts> : std::integral_constant<size_t, 3> {};
+template <size_t kIndex>
+struct std::tuple_element<kIndex, anyattn::GradientLayouts> : std::type_identity<anyattn::Layout> {};

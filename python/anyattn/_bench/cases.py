@@ -7,6 +7,9 @@ from itertools import accumulate
 from typing import Any, Literal
 
 Passes = Literal["forward", "backward", "both"]
+Scores = Literal["bias", "bias gradient", "dropout", "softcap", "alibi", "documents", "blocks"]
+DOCUMENTS = 8  # in a row, of one length
+BLOCK, BLOCK_PERIOD = 128, 4  # the mask keeps one square of this size in so many
 _FORWARD_PASSES_OF_WORK = {"forward": 1, "backward": 2.5, "both": 3.5}
 
 
@@ -24,12 +27,14 @@ class Case:
     passes: Passes = "forward"
     deterministic: bool = False
     dtype: str | None = None  # if not the device's usual one
+    scores: Scores | None = None
 
     def __str__(self) -> str:
         length = f"s{self.length}" if self.queries is None else f"q{self.queries} s{self.length}"
         batch = f"packed{len(self.packed)}" if self.packed else f"b{self.batch}"
         mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
-        return f"{batch} {length} h{self.heads}/{self.kv_heads or self.heads} d{self.dim} {mask}"
+        name = f"{batch} {length} h{self.heads}/{self.kv_heads or self.heads} d{self.dim} {mask}"
+        return f"{name}, {self.scores}" if self.scores else name
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -53,6 +58,7 @@ class Case:
             (self.queries or length) * (self.window or (length / 2 if self.causal else length))
             for length in self.packed or [self.length]
         )
+        scores /= DOCUMENTS if self.scores == "documents" else BLOCK_PERIOD if self.scores == "blocks" else 1
         return (
             4 * self.batch * self.heads * scores * self.dim * _FORWARD_PASSES_OF_WORK[self.passes]
         )
@@ -93,6 +99,12 @@ _CPU_GRID = [
     Case(4, 4096, 16, 128, queries=1),
 ]
 
+_SCORES = [
+    *(Case(4, 4096, 16, 128, scores=x) for x in ("bias", "dropout", "softcap", "alibi")),
+    Case(4, 4096, 16, 128, causal=True, scores="documents"),
+    Case(4, 8192, 16, 128, scores="blocks"),
+]
+
 _ONE_KEY_HEAD = Case(2, 8192, 16, 128, causal=True, kv_heads=1)
 _GPU_BACKWARD = _each([*_GPU_GRID, _ONE_KEY_HEAD], passes="backward")
 _CPU_TRAINING = _each([case for case in _CPU_GRID if case.queries is None], passes="both")
@@ -104,6 +116,10 @@ SUITES: dict[str, dict[str, list[Case]]] = {
     "backward": {"cuda": _GPU_BACKWARD},
     "deterministic": {
         "cuda": _each([c for c in _GPU_BACKWARD if c.length in (4096, 8192)], deterministic=True)
+    },
+    "scores": {"cuda": _SCORES},
+    "scores-backward": {
+        "cuda": _each([*_SCORES, Case(4, 4096, 16, 128, scores="bias gradient")], passes="backward")
     },
     "training": {"cpu": _CPU_TRAINING},
     "training-bfloat16": {"cpu": _each(_CPU_TRAINING, dtype="bfloat16")},

@@ -9,16 +9,17 @@ import numpy as np
 
 from .cases import Case
 from .machines import Machine
+from .scores import Options
 
 _TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-4}  # of a row, relative, in the L2 norm
 _ROWS = 24
 Matrix = np.ndarray[Any, Any]
 
 
-def check(case: Case, machine: Machine, inputs: list[Any], result: Any) -> None:
-    """Compare rows from all along the first and the last head. `result` is out, or (dq, dk, dv)."""
+def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, result: Any) -> None:
+    """Compare rows from all along the first and the last head. `result` is out, or the gradients."""
     results = [result] if case.passes == "forward" else result
-    for got, like in zip(results, inputs, strict=False):
+    for got, like in zip(results[:3], inputs, strict=False):
         if tuple(got.shape) != tuple(like.shape):
             raise ArithmeticError(f"wrong shape {tuple(got.shape)}")
     tolerance = _TOLERANCE[case.dtype or machine.dtype]
@@ -26,28 +27,53 @@ def check(case: Case, machine: Machine, inputs: list[Any], result: Any) -> None:
     rows = np.unique(np.linspace(first, inputs[0].shape[1] - 1, _ROWS).astype(int))
     for end in (0, -1):
         q, k, v, *arriving = (machine.to_float64(x[end, :, end]) for x in inputs)
-        weights = _weights(case, q, k, rows)
+        logits, bend = np.einsum("id,jd->ij", q[rows], k) * case.dim**-0.5, 1
+        if cap := scores.get("softcap"):
+            logits, bend = cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2
+        logits += _added(case, machine, scores, rows + case.length - len(q), end)
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
         want = np.einsum("ij,jd->id", weights, v)
         if arriving:
             dout = arriving[0][rows]
-            slopes = np.einsum("id,jd->ij", dout, v) - (dout * want).sum(-1, keepdims=True)
-            want = np.einsum("ij,jd->id", weights * slopes, k) * case.dim**-0.5
-        _compare(machine.to_float64(results[0][end, rows.tolist(), end]), want, tolerance)
+            slopes = weights * (np.einsum("id,jd->ij", dout, v) - (dout * want).sum(-1, keepdims=True))
+            want = np.einsum("ij,jd->id", slopes * bend, k) * case.dim**-0.5
+            if case.scores == "bias gradient":
+                _compare(machine.to_float64(results[3][end, end, rows.tolist()]), slopes, tolerance)
+        got = machine.to_float64(results[0][end, rows.tolist(), end])
+        if "dropout" in scores:
+            _compare_dropped(got, want, scores["dropout"])
+        else:
+            _compare(got, want, tolerance)
     if case.passes != "forward":
-        _check_key_side(machine, inputs, results, tolerance)
+        _check_key_side(machine, inputs, results[:3], tolerance)
 
 
-def _weights(case: Case, q: Matrix, k: Matrix, rows: Matrix) -> Matrix:
-    keys = np.arange(case.length)
-    positions = (rows + case.length - len(q))[:, None]
-    lag, offsets = positions - keys, case.offsets
+def _added(case: Case, machine: Machine, scores: Options, positions: Matrix, end: int) -> Matrix:
+    """Return what the masks, the bias and ALiBi add to some rows of the first or the last head."""
+    keys, rows = np.arange(case.length), positions.tolist()
+    lag, offsets = positions[:, None] - keys, case.offsets
     hidden = (lag < 0) & case.causal | (lag > (case.window or case.length))
-    hidden |= np.searchsorted(offsets, positions, "right") != np.searchsorted(
-        offsets, keys, "right"
-    )
-    scores = np.where(hidden, -np.inf, np.einsum("id,jd->ij", q[rows], k) * case.dim**-0.5)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.asarray(weights / weights.sum(-1, keepdims=True))
+    hidden |= np.searchsorted(offsets, positions[:, None], "right") != np.searchsorted(offsets, keys, "right")
+    if "mask" in scores:
+        hidden |= machine.to_float64(scores["mask"][rows]) == 0
+    if "key_range" in scores:
+        start, stop = (machine.to_float64(x[rows])[:, None] for x in scores["key_range"])
+        hidden |= (keys < start) | (keys >= stop)
+    added = np.where(hidden, -np.inf, 0)
+    if "bias" in scores:
+        added += machine.to_float64(scores["bias"][end, end, rows])
+    if "alibi_slopes" in scores:
+        added -= machine.to_float64(scores["alibi_slopes"][end]) * abs(lag)
+    return added
+
+
+def _compare_dropped(got: Matrix, want: Matrix, rate: float) -> None:
+    """Each contender has its own mask. On random inputs any fair one adds noise of a known size."""
+    noise = np.linalg.norm(got - want) / np.linalg.norm(want) / math.sqrt(rate / (1 - rate))
+    gain = (got * want).sum() / (want * want).sum()
+    if not (abs(noise - 1) < 0.2 and abs(gain - 1) < 0.05):
+        raise ArithmeticError(f"wrong dropout ({noise:.2f} of the noise, {gain:.2f} of the mean)")
 
 
 def _check_key_side(machine: Machine, inputs: list[Any], results: Any, tolerance: float) -> None:

@@ -1,4 +1,4 @@
-"""Who is timed. Each binds a case's inputs into a call that returns out, or (dq, dk, dv)."""
+"""Who is timed. Each binds a case's inputs into a call that returns out, or the gradients."""
 
 from __future__ import annotations
 
@@ -12,13 +12,21 @@ from typing import Any
 from .._api import attention, attention_backward
 from .cases import Case
 from .machines import Machine, OffStream, Thunk
+from .scores import Options
 
 OURS = "anyattn"
 Binder = Callable[..., Thunk]  # takes a case and its inputs
+# Each one's name in PyTorch, and the scores that it is raced on.
+_PYTORCH_BACKENDS = {
+    "cuDNN": ("CUDNN_ATTENTION", (None, "bias", "dropout")),
+    "FA2": ("FLASH_ATTENTION", (None, "dropout")),
+    "Efficient": ("EFFICIENT_ATTENTION", ("bias gradient",)),
+    "Math": ("MATH", ("bias gradient",)),
+}
 
 
-def _ours(case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
-    options = case.options
+def _ours(scores: Options, case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
+    options = case.options | scores
     if case.packed:
         offsets = _offsets(case, q)
         options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
@@ -26,7 +34,7 @@ def _ours(case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
     if dout is None:
         return functools.partial(attention, q, k, v, **options)
     if hasattr(q, "requires_grad"):
-        return _through_autograd(case, functools.partial(attention, **options), q, k, v, dout)
+        return _through_autograd(case, functools.partial(attention, **options), q, k, v, dout, scores=scores)
     return lambda: attention_backward(
         dout, q, k, v, *attention(q, k, v, return_lse=True, **options), **options
     )[:3]
@@ -38,32 +46,65 @@ def _offsets(case: Case, like: Any) -> Any:
     return torch.tensor(case.offsets, dtype=torch.int32, device=like.device)
 
 
-def _through_autograd(case: Case, forward: Callable[..., Any], *inputs: Any) -> Thunk:
+def _through_autograd(case: Case, forward: Callable[..., Any], *inputs: Any, scores: Options | None = None) -> Thunk:
     import torch
 
     *given, dout = inputs
     if dout is None:
         return functools.partial(forward, *given)
     leaves = [x.detach().requires_grad_() for x in given]
+    wanted = [*leaves, scores["bias"]] if scores and case.scores == "bias gradient" else leaves
     if case.passes == "both":
-        return lambda: torch.autograd.grad(forward(*leaves), leaves, dout)
-    return functools.partial(torch.autograd.grad, forward(*leaves), leaves, dout, retain_graph=True)
+        return lambda: torch.autograd.grad(forward(*leaves), wanted, dout)
+    return functools.partial(torch.autograd.grad, forward(*leaves), wanted, dout, retain_graph=True)
 
 
-def _pytorch(backend: str, case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
+def _heads_first(forward: Callable[..., Any], scores: Options, case: Case, *inputs: Any) -> Thunk:
+    """For a peer that takes [batch, heads, tokens, dim]."""
+    q, k, v, *dout = (x.transpose(1, 2) for x in inputs)
+    if not dout:
+        return lambda: forward(q, k, v).transpose(1, 2)
+    call = _through_autograd(case, forward, q, k, v, *dout, scores=scores)
+    return lambda: [x.transpose(1, 2) if i < 3 else x for i, x in enumerate(call())]
+
+
+def _pytorch(backend: str, scores: Options, case: Case, *inputs: Any) -> Thunk:
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
     def forward(q: Any, k: Any, v: Any) -> Any:
         with sdpa_kernel(getattr(SDPBackend, backend)):
-            grouped = case.kv_heads is not None
-            return scaled_dot_product_attention(q, k, v, is_causal=case.causal, enable_gqa=grouped)
+            return scaled_dot_product_attention(
+                q, k, v, scores.get("bias"), scores.get("dropout", 0.0), case.causal,
+                enable_gqa=case.kv_heads is not None,
+            )  # fmt: skip
 
-    views = [None if x is None else x.transpose(1, 2) for x in (q, k, v, dout)]
-    call = _through_autograd(case, forward, *views)
-    if dout is None:
-        return lambda: call().transpose(1, 2)
-    return lambda: [x.transpose(1, 2) for x in call()]
+    return _heads_first(forward, scores, case, *inputs)
+
+
+def _flex(scores: Options, case: Case, *inputs: Any) -> Thunk:
+    """Its block mask is made here, and so is not timed."""
+    import torch
+    import torch._functorch.config
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def change(x: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        if "softcap" in scores:
+            return scores["softcap"] * torch.tanh(x / scores["softcap"])
+        if "bias" in scores:
+            return x + scores["bias"][b, h, i, j]
+        return x - scores["alibi_slopes"][h] * (i - j).abs()
+
+    def keeps(b: Any, h: Any, i: Any, j: Any) -> Any:
+        return scores["mask"][i, j] if "mask" in scores else (scores["key_range"][0][i] <= j) & (j <= i)
+
+    options: Options = {"score_mod": change}
+    if case.scores in ("documents", "blocks"):
+        options = {"block_mask": create_block_mask(keeps, None, None, case.length, case.length, inputs[0].device)}
+    torch.compiler.reset()  # past a few recompilations it would run uncompiled
+    torch._functorch.config.donated_buffer = False  # the backward pass runs many times
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return _heads_first(functools.partial(compiled, **options), scores, case, *inputs)
 
 
 def _flash_attention_3(module: Any, case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
@@ -94,15 +135,18 @@ def _try_import(name: str) -> Any:
         return None
 
 
-def peers(case: Case, machine: Machine) -> dict[str, Binder]:
+def peers(case: Case, machine: Machine, scores: Options) -> dict[str, Binder]:
     if machine.torch is None:
         return {}
     if machine.device == "cpu":
-        return {"PyTorch": functools.partial(_pytorch, "FLASH_ATTENTION")}
-    found: dict[str, Binder] = {}
-    if not case.packed:
-        found["cuDNN"] = functools.partial(_pytorch, "CUDNN_ATTENTION")
-        found["FA2"] = functools.partial(_pytorch, "FLASH_ATTENTION")
+        return {"PyTorch": functools.partial(_pytorch, "FLASH_ATTENTION", scores)}
+    found: dict[str, Binder] = {
+        name: functools.partial(_pytorch, backend, scores)
+        for name, (backend, takes) in _PYTORCH_BACKENDS.items()
+        if case.scores in takes and not case.packed
+    }
+    if case.scores is not None:
+        return found | ({} if "dropout" in scores else {"Flex": functools.partial(_flex, scores)})
     forward_only = case.passes == "forward" and _try_import("fa3_fwd_interface")
     if module := _try_import("flash_attn_interface") or forward_only:
         found["FA3"] = functools.partial(_flash_attention_3, module)
@@ -111,11 +155,12 @@ def peers(case: Case, machine: Machine) -> dict[str, Binder]:
     return found
 
 
-def contenders(case: Case, machine: Machine) -> dict[str, tuple[Binder, Case]]:
+def contenders(case: Case, machine: Machine, scores: Options) -> dict[str, tuple[Binder, Case]]:
     """Return each contender, and the case that it computes. Two options race our own plain call."""
-    ours: dict[str, tuple[Binder, Case]] = {OURS: (_ours, case)}
+    bind = functools.partial(_ours, scores)
+    ours: dict[str, tuple[Binder, Case]] = {OURS: (bind, case)}
     if case.window:
-        return ours | {"anyattn causal": (_ours, replace(case, window=None))}
+        return ours | {"anyattn causal": (bind, replace(case, window=None))}
     if case.deterministic:
-        return ours | {"anyattn default": (_ours, replace(case, deterministic=False))}
-    return ours | {name: (bind, case) for name, bind in peers(case, machine).items()}
+        return ours | {"anyattn default": (bind, replace(case, deterministic=False))}
+    return ours | {name: (peer, case) for name, peer in peers(case, machine, scores).items()}

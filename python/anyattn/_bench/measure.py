@@ -12,6 +12,7 @@ from .cases import Case, measures_memory
 from .check import check
 from .contenders import OURS, contenders
 from .machines import Machine, OffStream, Thunk, TorchCuda
+from .scores import score_options
 
 ROUNDS = 5
 REST_SECONDS = 0.03
@@ -54,10 +55,11 @@ def measure(suite: str, case: Case, machine: Machine, sustained: bool) -> Row:
     calls: dict[str, Thunk] = {}
     with _recording_failure(row, OURS):
         inputs = [machine.randn(shape, case.dtype or machine.dtype) for shape in case.shapes]
-        for name, (bind, computed) in contenders(case, machine).items():
+        options = score_options(case, machine)
+        for name, (bind, computed) in contenders(case, machine, options).items():
             with _recording_failure(row, name):
                 call = bind(computed, *inputs)
-                check(computed, machine, inputs, call())
+                check(computed, machine, inputs, options, call())
                 if not measures_memory(suite):
                     calls[name] = call
                 elif (peak := machine.peak_bytes(call)) is not None:

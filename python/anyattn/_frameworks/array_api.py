@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _core
 from .._info import CPU
-from .._options import integer_list
+from .._options import from_list
 from .base import EagerFramework, Layout
 
 _LEGACY_DEFAULT_STREAM = 1  # to DLPack and to CUDA alike
@@ -42,10 +42,11 @@ class ArrayApi(EagerFramework):
                 return name
         return super().dtype_name(dtype, like)
 
-    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
+    def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
         namespace = like.__array_namespace__()
-        checked = integer_list(name, values).tolist()
-        return namespace.asarray(checked, dtype=namespace.int64, device=like.device)
+        checked = from_list(name, values)
+        dtype = getattr(namespace, checked.dtype.name)
+        return namespace.asarray(checked.tolist(), dtype=dtype, device=like.device)
 
     def export(self, name: str, array: Any) -> _core.Tensor:
         return _core.Tensor(capsule(array, self.stream(array) or None))

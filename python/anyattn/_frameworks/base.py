@@ -13,7 +13,15 @@ from .. import _core
 # A shape, its strides in elements, and a dtype's name.
 Layout = tuple[Sequence[int], Sequence[int], str]
 
-GRADIENTS = ("dq", "dk", "dv")
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+NO_SLOPE_GRADIENT = (
+    "attention: alibi_slopes has no gradient. {} them, or to learn them, pass the distances times "
+    "the slopes as bias."
+)
+
+
+def every_gradient(arrays: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(f"d{name}" for name in DIFFERENTIABLE if name in arrays)
 
 
 class Call(NamedTuple):
@@ -27,6 +35,10 @@ class Call(NamedTuple):
     @property
     def is_backward(self) -> bool:
         return "dout" in self.arrays
+
+    @property
+    def drops(self) -> bool:
+        return bool(self.settings.get("dropout", 0) > 0)
 
     @property
     def given_out(self) -> Any:
@@ -54,7 +66,7 @@ class Framework(ABC):
             ) from None
 
     @abstractmethod
-    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
+    def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
         """Return `values` as an array on `like`'s device."""
 
     @abstractmethod
@@ -154,7 +166,7 @@ def plan_either(arguments: dict[str, Any], call: Call, target: str, backward: bo
         layouts = output_layouts(arguments, call._replace(results=("out", "lse")))
         arguments = _with_stand_ins(arguments, layouts)
         arguments["dout"] = arguments["out"]
-        call = Call(arguments, {}, GRADIENTS)
+        call = Call(arguments, {}, every_gradient(arguments))
     return plan_call(arguments, call, target)[0]
 
 

@@ -11,9 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from .. import _core
 from .._info import CPU
-from .._options import integer_list
+from .._options import from_list
 from . import jax_ffi, jax_sharding, mapping
-from .base import GRADIENTS, Call, Framework, plan_either
+from .base import DIFFERENTIABLE, NO_SLOPE_GRADIENT, Call, Framework, plan_either
 
 Arrays = dict[str, Any]
 
@@ -33,7 +33,7 @@ def _launch(call: Call) -> Arrays:
             results = jax.lax.map(lambda row: mappable(arrays | row), mapped)
         else:
             whole = outline._replace(arrays={name: x[None] for name, x in arrays.items()} | mapped)
-            results = _launch(mapping.batched(whole, size, jax.numpy.broadcast_to))
+            results = mapping.run_batched(whole, size, FRAMEWORK, jax.numpy.broadcast_to, _launch)
         return results, dict.fromkeys(results, True)
 
     def refuse(primals: Any, tangents: Any) -> NoReturn:
@@ -48,19 +48,25 @@ def _launch(call: Call) -> Arrays:
 
 
 def _differentiable(call: Call) -> Arrays:
-    """All three gradients are computed. JAX keeps only the residuals' latest structure, so telling
-    the backward rule which inputs were perturbed would mislead it in a cached trace."""
+    """The shape of an empty residual tells the backward rule which inputs were perturbed. The
+    residuals' structure cannot: JAX keeps only the latest, which would mislead a cached trace."""
     outline, names = call._replace(arrays={}), tuple(call.arrays)
 
-    def forward(primals: Arrays) -> tuple[Arrays, Arrays]:
+    def forward(primals: Arrays) -> tuple[Arrays, tuple[Arrays, Any]]:
+        perturbed = {name for name, x in primals.items() if x.perturbed}
+        if "alibi_slopes" in perturbed:
+            raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Call jax.lax.stop_gradient on"))
+        wanted = jax.numpy.zeros((0, *(int(name in perturbed) for name in DIFFERENTIABLE)))
         arrays = {name: x.value for name, x in primals.items()}
         results = _launch(outline._replace(arrays=arrays, results=("out", "lse")))
-        return {name: results[name] for name in outline.results}, arrays | results
+        return {name: results[name] for name in outline.results}, (arrays | results, wanted)
 
-    def backward(saved: Arrays, arriving: Arrays) -> tuple[Arrays]:
+    def backward(residuals: tuple[Arrays, Any], arriving: Arrays) -> tuple[Arrays]:
+        saved, wanted = residuals
+        gradients = tuple(f"d{n}" for n, on in zip(DIFFERENTIABLE, wanted.shape[1:], strict=True) if on)
         given = {f"d{n}": x for n, x in arriving.items() if not isinstance(x, SymbolicZero)}
         arrays = {"dout": jax.numpy.zeros_like(saved["out"])} | saved | given
-        results = _launch(Call(arrays, outline.settings, GRADIENTS))
+        results = _launch(Call(arrays, outline.settings, gradients)) if gradients else {}
         return ({name: results.get(f"d{name}") for name in names},)
 
     attend = jax.custom_vjp(lambda arrays: _launch(outline._replace(arrays=arrays)))
@@ -79,10 +85,12 @@ def attention(
 class Jax(Framework):
     name = "JAX"
 
-    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
-        wide = integer_list(name, values)
+    def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
+        if isinstance(values, (list, tuple)) and any(isinstance(x, jax.core.Tracer) for x in values):
+            return jax.numpy.asarray(values)
+        wide = from_list(name, values)
         narrowed = wide.astype(jax.dtypes.canonicalize_dtype(wide.dtype))
-        if (narrowed != wide).any():
+        if wide.dtype.kind == "i" and (narrowed != wide).any():
             raise ValueError(
                 f"attention: {name} is {values}; it must fit in int32, JAX's widest integer unless "
                 "jax_enable_x64 is set."
@@ -90,6 +98,7 @@ class Jax(Framework):
         return jax.numpy.asarray(narrowed)
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
+        call = _with_seed_in_words(call)
         _check_placement(call)
         q = call.arrays["q"]
         device = min(q.devices(), key=lambda d: d.id) if _is_concrete(q) else jax.local_devices()[0]
@@ -99,9 +108,23 @@ class Jax(Framework):
         return plan_either(jax_ffi.stand_ins(call, where), call, target, backward)
 
     def run(self, call: Call) -> Arrays:
+        call = _with_seed_in_words(call)
         _check_placement(call)
         settings = tuple(call.settings.items())
         return dict(attention(call.arrays, settings, call.results, call.out_dtype))
+
+
+def _with_seed_in_words(call: Call) -> Call:
+    """A key, or an integer that is an array, becomes two 32-bit words."""
+    seed = call.arrays.get("seed")
+    if seed is None:
+        return call
+    if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        words = jax.random.key_data(seed)
+        seed = words if words.shape[-1] == 2 else jax.random.bits(seed, (2,), "uint32")
+    elif seed.ndim == 0 and seed.dtype.kind in "iu":
+        seed = jax.numpy.stack([seed >> 16 >> 16, seed]).astype("uint32")
+    return call._replace(arrays=call.arrays | {"seed": seed})
 
 
 def _is_concrete(array: Any) -> bool:

@@ -10,7 +10,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._options import OFFSETS, PER_SEQUENCE
+from .._options import AFTER_BATCH, DROPOUT_OFFSETS, OFFSETS
 from . import jax_ffi, mapping
 from .base import Call
 
@@ -23,21 +23,34 @@ Labels = list[str | None]
 Split = dict[str | None, tuple[str, ...]]
 
 
+def _first_numbered(call: Call) -> int:
+    """The first batch axis that counts in the numbers that dropout gives the sequences."""
+    return int(call.arrays["seed"].ndim) - 1 if "seed" in call.arrays else 0
+
+
 def _label_axes(call: Call) -> dict[str, Labels]:
     arrays = call.arrays | jax_ffi.result_shapes(call)
     *batch, _, heads, _ = arrays["q"].shape
     key_heads = _HEADS if arrays["k"].shape[-2] == heads else _KEY_HEADS
 
+    # Dropout's offset can place a shard only if the numbers of its sequences form one run.
+    splittable = 0 if mapping.is_packed(call) else _first_numbered(call) + 1 if call.drops else len(batch)
+    leading = [(f"b{axis}" if axis < splittable else None, size) for axis, size in enumerate(batch)]
+
     def labels(name: str, shape: tuple[int, ...]) -> Labels:
-        last: Labels = [None, key_heads if name in _KEY_SIDE else _HEADS, None]
-        if name in ("lse", "dlse"):
-            last = [_HEADS, None]
-        elif name in (*PER_SEQUENCE, *OFFSETS):
-            last = []
-        return [
-            f"b{-axis}" if not mapping.is_packed(call) and size == batch[axis] else None
-            for axis, size in enumerate(shape[: len(shape) - len(last)], len(last) - len(shape))
-        ] + last
+        if name in OFFSETS or not shape:
+            return [None] * len(shape)
+        name = name[1:] if name in ("dbias", "dsinks", "dlse") else name
+        axes: list[tuple[str | None, int]] = [*leading]
+        if name == "seed":
+            axes = [*axes[: len(shape) - 1], (None, 2)]
+        elif name == "lse" or name in AFTER_BATCH:
+            last = AFTER_BATCH.get(name, ("heads", "queries"))
+            axes += [(_HEADS if axis == "heads" else None, heads) for axis in last]
+        else:
+            axes += [(None, 0), (key_heads if name in _KEY_SIDE else _HEADS, shape[-2]), (None, 0)]
+        axes = ([(None, 0)] * len(shape) + axes)[-len(shape) :]
+        return [label if size == whole else None for (label, whole), size in zip(axes, shape, strict=True)]
 
     return {name: labels(name, x.shape) for name, x in arrays.items()}
 
@@ -78,7 +91,23 @@ def _choose_split(
     return split
 
 
+def _with_shards_offset(call: Call, split: Split) -> Call:
+    """Make a shard drop what the whole call would."""
+    *batch, _, heads, _ = call.arrays["q"].shape
+    first = _first_numbered(call)
+
+    def before(label: str, each: int) -> Any:
+        return jax.lax.axis_index(split[label]) * each if split.get(label) else 0
+
+    settings = dict(call.settings)
+    given = call.arrays.get("dropout_offset", jax.numpy.asarray([settings.pop(n, 0) for n in DROPOUT_OFFSETS]))
+    mine = jax.numpy.asarray([before(f"b{first}", math.prod(batch[first:])), before(_HEADS, heads), 0, 0])
+    return call._replace(arrays=call.arrays | {"dropout_offset": given + mine}, settings=settings)
+
+
 def _run_shard(labels: Mapping[str, Labels], call: Call, split: Split, mesh: Any) -> dict[str, Any]:
+    if call.drops and any(split.values()):
+        call = _with_shards_offset(call, split)
     if _KEY_HEADS in split:
         results = jax_ffi.custom_call(call)
     else:  # several devices share each key head, and each holds them all
@@ -89,7 +118,7 @@ def _run_shard(labels: Mapping[str, Labels], call: Call, split: Split, mesh: Any
         for name in results.keys() & {"dk", "dv"}:
             zeros = jax.numpy.zeros_like(call.arrays[name[1:]])
             results[name] = jax.lax.dynamic_update_slice_in_dim(zeros, results[name], head, -2)
-    for name in sorted(results.keys() & {"dk", "dv"}):
+    for name in sorted(results.keys() & {"dk", "dv", "dbias", "dsinks"}):
         own = {axis for label in labels[name] for axis in split.get(label, ())}
         if shared := tuple(sorted({axis for axes in split.values() for axis in axes} - own)):
             results[name] = jax.lax.psum(results[name], shared)

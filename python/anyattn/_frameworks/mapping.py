@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._options import OFFSETS, PER_SEQUENCE
-from .base import Call
+from .._options import AFTER_BATCH, OFFSETS, seed_words
+from .base import Call, Framework
+
+Arrays = dict[str, Any]
 
 
 def is_packed(call: Call) -> bool:
@@ -14,16 +16,31 @@ def is_packed(call: Call) -> bool:
     return any(name in call.arrays for name in OFFSETS)
 
 
-def batched(call: Call, size: int, broadcast_to: Callable[[Any, tuple[int, ...]], Any]) -> Call:
-    """Take a call whose arrays all start with an axis of `size` or 1, and make it valid."""
-    batch_axes = call.arrays["q"].ndim - 3
+def run_batched(
+    call: Call,
+    size: int,
+    framework: Framework,
+    broadcast_to: Callable[[Any, tuple[int, ...]], Any],
+    run: Callable[[Call], Arrays],
+) -> Arrays:
+    """Take a call whose arrays all start with an axis of `size` or 1, make it valid, and run it."""
+    q = call.arrays["q"]
 
     def fitted(name: str, array: Any) -> Any:
-        first, *rest = array.shape
-        if name in PER_SEQUENCE:  # whose axes line up from the right
-            return array.reshape((first, *[1] * (batch_axes - array.ndim), *rest))
-        if name in ("k", "v") and f"d{name}" not in call.results:  # else its gradient is summed
+        if name in AFTER_BATCH:  # whose axes line up from the right
+            missing = q.ndim - 3 + len(AFTER_BATCH[name]) - array.ndim
+            array = array.reshape((array.shape[0], *[1] * missing, *array.shape[1:]))
+        broadcasts = name in ("k", "v", "seed", *AFTER_BATCH)
+        if broadcasts and f"d{name}" not in call.results:  # else its gradient would be summed
             return array
-        return broadcast_to(array, (size, *rest))
+        return broadcast_to(array, (size, *array.shape[1:]))
 
-    return call._replace(arrays={name: fitted(name, x) for name, x in call.arrays.items()})
+    arrays = {name: fitted(name, x) for name, x in call.arrays.items()}
+    settings = dict(call.settings)
+    if "seed" in settings:  # an axis that the seed has does not count in a sequence's number
+        arrays["seed"] = framework.constant("seed", [seed_words(settings.pop("seed"))], q)
+    results = run(call._replace(arrays=arrays, settings=settings))
+    return {
+        name: x.reshape((size, *call.arrays[name[1:]].shape[1:])) if name[1:] in AFTER_BATCH else x
+        for name, x in results.items()
+    }

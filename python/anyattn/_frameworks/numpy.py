@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._options import integer_list
+from .._options import from_list
 from .array_api import capsule, in_memory_order
 from .base import EagerFramework, Layout
 
@@ -20,15 +20,11 @@ def export_any_dtype(array: Any, stream: int | None = None) -> _core.Tensor:
     return _core.Tensor(capsule(array.view(f"u{array.itemsize}"), stream), array.dtype.name)
 
 
-def dtype_for(layout: Layout, like: Any) -> Any:
-    return like.dtype if layout[2] == "bfloat16" else layout[2]
-
-
 class NumPy(EagerFramework):
     name = "NumPy"
 
-    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
-        return integer_list(name, values)
+    def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
+        return from_list(name, values)
 
     def export(self, name: str, array: Any) -> _core.Tensor:
         try:
@@ -40,8 +36,7 @@ class NumPy(EagerFramework):
             return export_any_dtype(array.astype(array.dtype.newbyteorder("=")))
 
     def empty(self, layout: Layout, like: Any) -> Any:
-        dtype = dtype_for(layout, like)
-        return in_memory_order(layout, lambda shape: np.empty(shape, dtype), np.transpose)
+        return in_memory_order(layout, lambda shape: np.empty(shape, layout[2]), np.transpose)
 
 
 FRAMEWORK = NumPy()

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from .. import _core
 from . import torch_autograd
-from .base import Call
+from .base import NO_SLOPE_GRADIENT, Call
 from .torch_tensors import Tensors
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,6 +27,16 @@ def _autocast(call: Call) -> Call:
     return Call(arrays, call.settings, call.results, call.out_dtype)
 
 
+def _lacks_seed(call: Call) -> bool:
+    return call.drops and not call.is_backward and "seed" not in call.arrays and "seed" not in call.settings
+
+
+def _with_fresh_seed(call: Call) -> Call:
+    """Drawn on the device, so that a CUDA graph draws anew on each replay."""
+    seed = torch.randint(2**32, (2,), device=call.arrays["q"].device)
+    return Call(call.arrays | {"seed": seed}, call.settings, call.results, call.out_dtype)
+
+
 def _refuse_tangents(call: Call) -> None:
     for name, tensor in call.arrays.items():
         if forward_ad.unpack_dual(tensor).tangent is not None:
@@ -40,10 +50,15 @@ class PyTorch(Tensors):
     def run(self, call: Call) -> dict[str, Any]:
         if forward_ad._current_level >= 0:
             _refuse_tangents(call)
-        call = _autocast(call)
+        slopes = call.arrays.get("alibi_slopes")
+        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+            raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
+        call = _autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
         return torch_autograd.run(call) if call.given_out is None else self._run_into(call)
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
+        if _lacks_seed(call):
+            call = call._replace(settings=call.settings | {"seed": 0})
         return super().explain(_autocast(call), target, backward)
 
     def _run_into(self, call: Call) -> dict[str, Any]:

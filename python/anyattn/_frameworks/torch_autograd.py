@@ -12,7 +12,7 @@ import torch
 
 from .. import _core
 from . import torch_ops
-from .base import GRADIENTS, Call
+from .base import DIFFERENTIABLE, Call
 from .torch_tensors import TENSORS
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -29,7 +29,7 @@ def run(call: Call) -> dict[str, Any]:
     elif call.is_backward or is_traced(call):
         apply = record
     else:
-        out, lse = _Eager.apply(call.arrays["q"], call.arrays["k"], call.arrays["v"], call)  # type: ignore[no-untyped-call]
+        out, lse = _Eager.apply(*map(call.arrays.get, DIFFERENTIABLE), call)  # type: ignore[no-untyped-call]
         return {"out": out, "lse": lse}
     names = call.results if call.is_backward else ("out", "lse")
     return dict(zip(names, apply(call.is_backward, *torch_ops.flatten(call)), strict=True))
@@ -65,11 +65,11 @@ def _run_unrecorded(call: Call) -> dict[str, Any]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    _save_call(ctx, torch_ops.forward_call(*inputs), output)
+    _save_call(ctx, torch_ops.forward_call(*inputs), output, torch_ops.FORWARD_ARRAYS)
 
 
-def _save_call(ctx: Any, call: Call, output: tuple[Any, Any]) -> None:
-    ctx.names, ctx.settings = (*call.arrays, "out", "lse"), call.settings
+def _save_call(ctx: Any, call: Call, output: tuple[Any, Any], inputs: tuple[str | None, ...]) -> None:
+    ctx.names, ctx.settings, ctx.inputs = (*call.arrays, "out", "lse"), call.settings, inputs
     ctx.save_for_backward(*call.arrays.values(), *output)
     ctx.set_materialize_grads(False)
 
@@ -79,10 +79,10 @@ def _differentiate(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
     arrays["dout"] = torch.zeros_like(arrays["out"]) if dout is None else dout
     if dlse is not None:
         arrays["dlse"] = dlse
-    needed = ctx.needs_input_grad
-    wanted = tuple(name for index, name in enumerate(GRADIENTS) if needed[index])
+    needed = list(zip(ctx.inputs, ctx.needs_input_grad, strict=False))  # the last may be left out
+    wanted = tuple(f"d{name}" for name, needs in needed if needs and name in DIFFERENTIABLE)
     results = run(Call(arrays, ctx.settings, wanted))
-    return (*(results.get(name) for name in GRADIENTS), *[None] * (len(needed) - len(GRADIENTS)))
+    return tuple(results.get(f"d{name}") if needs else None for name, needs in needed)
 
 
 def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -109,10 +109,10 @@ class _Eager(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, call: Call) -> tuple[Any, Any]:
+    def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Call) -> tuple[Any, Any]:
         results = TENSORS.run(call._replace(results=("out", "lse")))
         output = results["out"], results["lse"]
-        _save_call(ctx, call, output)
+        _save_call(ctx, call, output, (*DIFFERENTIABLE, None))
         return output
 
 

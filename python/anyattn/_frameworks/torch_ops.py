@@ -31,11 +31,29 @@ _OPTIONS = {
     "max_seqlen_q": "SymInt?",
     "max_seqlen_k": "SymInt?",
     "deterministic": "bool?",
+    "chunk": "SymInt?",
+    "key_range_start_array": "Tensor?",
+    "key_range_end_array": "Tensor?",
+    "bias_array": "Tensor?",
+    "mask_array": "Tensor?",
+    "softcap": "float?",
+    "alibi_slopes_array": "Tensor?",
+    "sinks_array": "Tensor?",
+    "dropout": "float?",
+    "seed": "SymInt?",
+    "seed_array": "Tensor?",
+    "dropout_batch": "SymInt?",
+    "dropout_head": "SymInt?",
+    "dropout_query": "SymInt?",
+    "dropout_key": "SymInt?",
+    "dropout_offset_array": "Tensor?",
 }
 _OPTION_NAMES = tuple((name.removesuffix("_array"), name.endswith("_array")) for name in _OPTIONS)
 _OPTION_SCHEMA = ", ".join(f"{kind} {name}=None" for name, kind in _OPTIONS.items())
 _FORWARD_INPUTS = ("q", "k", "v")
 _BACKWARD_INPUTS = ("dout", "q", "k", "v", "out", "lse", "dlse")
+# The array that each of the forward operator's arguments is, if it is one.
+FORWARD_ARRAYS = (*_FORWARD_INPUTS, None, *(n if is_array else None for n, is_array in _OPTION_NAMES))
 
 
 def flatten(call: Call) -> list[Any]:
@@ -115,7 +133,7 @@ def _mapped(call: Call, axes: dict[str, int], size: int) -> dict[str, Any]:
         rows = [{n: x[i if n in axes else 0] for n, x in arrays.items()} for i in range(size)]
         parts = [dispatch(call._replace(arrays=row)) for row in rows]
         return {name: torch.stack([part[name] for part in parts]) for name in call.results}
-    return dispatch(mapping.batched(call._replace(arrays=arrays), size, torch.broadcast_to))
+    return mapping.run_batched(call._replace(arrays=arrays), size, TENSORS, torch.broadcast_to, dispatch)
 
 
 def _define(name: str, schema: str, describe: Callable[..., Call], pack: type) -> Any:

@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import _core
 from .._info import CPU, CUDA
-from .._options import integer_list
+from .._options import from_list
 from .base import Call, EagerFramework, Layout
 
 
@@ -26,10 +26,10 @@ class Tensors(EagerFramework):
             _name_of(dtype) if isinstance(dtype, torch.dtype) else super().dtype_name(dtype, like)
         )
 
-    def integers(self, name: str, values: Sequence[Any], like: Any) -> Any:
+    def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.tensor(values, device=like.device)
-        return torch.from_numpy(integer_list(name, values)).to(like.device, non_blocking=True)
+        return torch.from_numpy(from_list(name, values)).to(like.device, non_blocking=True)
 
     def describe(self, name: str, array: Any) -> _core.Tensor:
         if not array.is_meta:

@@ -1,0 +1,174 @@
+// A warp's patch of the bias, on its way to the registers where its scores lie.
+//
+// Each warp fetches its own, a block ahead, so there is no barrier and no work for the loader. The
+// bias has dense rows, of T or float, in whole pieces of 16 bytes.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/problem.h"
+#include "ptx/copy.cuh"
+#include "ptx/matrix.cuh"
+#include "tile/registers.cuh"
+
+namespace anyattn::attention {
+
+/// A bias that hides its key becomes -inf.
+ANYATTN_DEVICE float effective(float bias) { return bias <= core::kHidingBias ? -INFINITY : bias; }
+
+/// The same for a pair of T. No finite float16 is that low.
+template <class T>
+ANYATTN_DEVICE float2 effective(uint32_t pair) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    const uint32_t hides = __hle2_mask(reinterpret_cast<const __nv_bfloat162&>(pair), __float2bfloat162_rn(core::kHidingBias));
+    pair = (pair & ~hides) | (0xff80ff80 & hides);
+  }
+  return ptx::unpack<T>(pair);
+}
+
+/// Where a patch lies. The keys start on a whole piece.
+struct BiasPatch {
+  const std::byte* head;
+  core::Span queries, keys;
+
+  template <class Element>
+  ANYATTN_DEVICE const Element* at(int query, int key, const core::Problem& p) const {
+    return reinterpret_cast<const Element*>(head) + int64_t{queries.begin + query} * p.bias.strides.token +
+           (p.flat_bias ? 0 : keys.begin + key);
+  }
+};
+
+/// Through shared memory, where it lies as it does in the bias: a row for each query.
+template <class T, core::Side kSide, int kColumns>
+class alignas(128) BiasInbox {
+  static constexpr bool kOfKeys = kSide == core::Side::kKeys;
+  static constexpr int kQueries = kOfKeys ? kColumns : tile::kWarpRows;
+  static constexpr int kKeys = kOfKeys ? tile::kWarpRows : kColumns;
+
+ public:
+  /// The last patch must have been read.
+  template <class Element>
+  ANYATTN_DEVICE void fetch(const BiasPatch& patch, const core::Problem& p) {
+    constexpr uint32_t kPiece = 16 / sizeof(Element), kRowsAtOnce = ptx::kLanes * kPiece / kKeys;
+    const int row = ptx::lane_index() * kPiece / kKeys, key = ptx::lane_index() * kPiece % kKeys;
+    const auto to = addresses_from<Element>(row, key);
+    const int rows = key < patch.keys.size() ? patch.queries.size() - row : 0;
+    const Element* from = patch.at<Element>(row, key, p);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kQueries; i += kRowsAtOnce) {
+      ptx::copy_16(to(i, 0), from, i < rows);
+      from += kRowsAtOnce * p.bias.strides.token;
+    }
+  }
+
+  /// Waits for it, and calls use(bias, half, n) for each of this lane's scores.
+  template <class Element, class Use>
+  ANYATTN_DEVICE void read(const BiasPatch&, const core::Problem&, Use use) const {
+    ptx::wait_for_copies();
+    __syncwarp();
+    if constexpr (sizeof(Element) == 2) {
+      read_pairs(use);
+    } else {
+      read_floats(use);
+    }
+  }
+
+ private:
+  /// An element's offset, swizzled so that no read has a bank conflict.
+  template <class Element>
+  ANYATTN_DEVICE static constexpr uint32_t place(uint32_t query, uint32_t key) {
+    constexpr uint32_t kRowBytes = kKeys * sizeof(Element), kLine = kRowBytes < 128 ? 128 : kRowBytes;
+    const uint32_t offset = query * kRowBytes + key * sizeof(Element);
+    return offset ^ (offset / kLine * 8 * sizeof(Element) % 128);
+  }
+
+  /// Gives a function from constant steps to the address of the element that far from this one.
+  /// The swizzle is linear in the indices' bits, and the steps must have bits of their own.
+  template <class Element>
+  ANYATTN_DEVICE auto addresses_from(uint32_t query, uint32_t key) const {
+    uint32_t first = ptx::shared_address(bytes_) + place<Element>(query, key);
+    ptx::pin(first);  // or they are all worked out before the sweep, a register each
+    return [first](uint32_t down, uint32_t across) {
+      const uint32_t step = place<Element>(down, across);
+      return (first ^ step % 128) + step / 128 * 128;
+    };
+  }
+
+  template <class Use>
+  ANYATTN_DEVICE void read_pairs(Use use) const {
+    const uint32_t lane = ptx::lane_index();
+    const auto at = kOfKeys ? addresses_from<T>(lane % 8 + lane / 16 * 8, lane & 8)
+                            : addresses_from<T>(lane % 16, lane / 16 * 8);
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      uint32_t block[4];
+      if constexpr (kOfKeys) {
+        ptx::load_matrix_transposed(block, at(16 * step, 0));
+      } else {
+        ptx::load_matrix(block, at(0, 16 * step));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = effective<T>(block[i]);
+        use(pair.x, i % 2, 4 * step + i / 2 * 2), use(pair.y, i % 2, 4 * step + i / 2 * 2 + 1);
+      }
+    }
+  }
+
+  template <class Use>
+  ANYATTN_DEVICE void read_floats(Use use) const {
+    const auto at = kOfKeys ? addresses_from<float>(tile::column_of(0), tile::row_of(0))
+                            : addresses_from<float>(tile::row_of(0), tile::column_of(0));
+#pragma unroll
+    for (int n = 0; n < kColumns / 4; n += 2) {
+#pragma unroll
+      for (int half = 0; half < tile::kHalves; ++half) {
+        const int row = 8 * half, column = 4 * n;
+        const float2 pair = kOfKeys ? float2{ptx::load_float(at(column, row)), ptx::load_float(at(column + 1, row))}
+                                    : ptx::load_floats(at(row, column));
+        use(effective(pair.x), half, n), use(effective(pair.y), half, n + 1);
+      }
+    }
+  }
+
+  std::byte bytes_[kQueries * kKeys * sizeof(float)];
+};
+
+/// Straight from L2, for a kernel that has no shared memory to spare.
+template <core::Side kSide, int kColumns>
+struct DirectBias {
+  template <class Element>
+  ANYATTN_DEVICE void fetch(const BiasPatch& patch, const core::Problem& p) {
+    static_assert(kColumns <= ptx::kLanes);
+    ptx::prefetch_into_l2(patch.at<Element>(min(ptx::lane_index(), patch.queries.size() - 1), 0, p));
+  }
+
+  template <class Element, class Use>
+  ANYATTN_DEVICE void read(const BiasPatch& patch, const core::Problem& p, Use use) const {
+    constexpr bool kOfKeys = kSide == core::Side::kKeys;
+#pragma unroll
+    for (int n = 0; n < kColumns / 4; ++n) {
+#pragma unroll
+      for (int half = 0; half < tile::kHalves; ++half) {
+        const int row = tile::row_of(half), column = tile::column_of(n);
+        const int query = min(kOfKeys ? column : row, patch.queries.size() - 1);
+        const int key = min(kOfKeys ? row : column, patch.keys.size() - 1);
+        use(effective(__ldg(patch.at<Element>(query, key, p))), half, n);
+      }
+    }
+  }
+};
+
+/// For a kernel that is never given a bias.
+struct NoBias {
+  template <class Element>
+  ANYATTN_DEVICE void fetch(const BiasPatch&, const core::Problem&) {}
+  template <class Element, class Use>
+  ANYATTN_DEVICE void read(const BiasPatch&, const core::Problem&, Use) const {}
+};
+
+}  // namespace anyattn::attention

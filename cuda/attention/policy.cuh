@@ -1,0 +1,237 @@
+// What happens to a block of scores between the product and the softmax, in either pass.
+//
+// A kernel is built with one of two policies. The plain one does nothing. The general one does
+// whatever the call asks for: each option is a pass over the registers, behind a branch that all
+// warps take alike. Each math warp makes a policy for each Work, and for each block calls `open`,
+// then whichever of the other steps its pass has.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "attention/bias.cuh"
+#include "attention/real.cuh"
+#include "attention/sight.cuh"
+
+namespace anyattn::attention {
+
+struct PlainScores {
+  static constexpr bool kGeneral = false;
+  using Work = attention::Work;
+  using Memory = NoBias;
+
+  struct Params {
+    double scale;  ///< What the softmax must still multiply the scores by
+
+    explicit Params(const core::Problem& p) : scale(p.scale) {}
+  };
+
+  ANYATTN_DEVICE static void complete(Work&, const core::Problem&) {}
+  ANYATTN_DEVICE static int gap_below(int, const Work&, const core::Problem&) { return 0; }
+  ANYATTN_DEVICE static bool has_gaps(const core::Problem&) { return false; }
+
+  template <class... Arguments>
+  ANYATTN_DEVICE explicit PlainScores(const Arguments&...) {}
+  ANYATTN_DEVICE int open(int, int) { return 0; }
+  ANYATTN_DEVICE void add_terms(auto&...) {}
+  ANYATTN_DEVICE void with_mask(auto) const {}
+  ANYATTN_DEVICE void drop(auto&) const {}
+  ANYATTN_DEVICE void undrop(auto&) const {}
+  ANYATTN_DEVICE void clear_padding(const auto&...) const {}
+};
+
+/// Each term multiplies the scores by whatever factor is still due as it is added.
+struct Terms {
+  float into_cap = 0, into_bias = 0, into_alibi = 0;
+  double scale;  ///< What the softmax must still multiply the scores by
+  bool capped, drops, masked;
+  uint32_t threshold;
+  float gain;
+
+  explicit Terms(const core::Problem& p)
+      : scale(p.scale),
+        capped(p.softcap != 0),
+        drops(p.dropout.rate > 0),
+        masked(p.has_masks()),
+        threshold(p.dropout.threshold()),
+        gain(narrowed(p.dropout.gain())) {
+    if (capped) into_cap = narrowed(std::exchange(scale, p.softcap) / p.softcap);
+    if (p.bias.present) into_bias = narrowed(std::exchange(scale, 1));
+    if (p.alibi_slopes.present) into_alibi = narrowed(std::exchange(scale, 1));
+  }
+};
+
+template <class T, core::Side kSide, int kRows, int kColumns, class Bias>
+class GeneralScores {
+  static constexpr bool kOfKeys = kSide == core::Side::kKeys;
+  static constexpr bool kTakesBias = !std::is_same_v<Bias, NoBias>;
+  using Scores = tile::Accumulator<kColumns>;
+
+ public:
+  static constexpr bool kGeneral = true;
+  using Memory = Bias;  ///< A warp's own, in shared memory
+  using Params = Terms;
+
+  /// It has one query head.
+  struct Work : attention::Work {
+    Sight<kSide, kRows, kColumns> sight;
+    const std::byte* bias;
+    int64_t shift;
+    float slope;
+    int32_t first_seen;  ///< The first block's columns before it may be padding
+    core::DropoutHead dropout;
+  };
+
+  /// The loader fills in what the queue has not. It may find that no column is left.
+  ANYATTN_DEVICE static void complete(Work& work, const core::Problem& p) {
+    if (work.columns.empty()) return;
+    const int head = work.template query_head<kSide>();
+    const core::Sequence sequence = p.sequence(kSide, work.batch());
+    work.first_seen = work.columns.begin;
+    work.shift = sequence.shift;
+    work.sight.trim(work, sequence.chunks, p);
+    if (kTakesBias && p.bias.present) work.bias = p.bias.row(work.batch(), 0, head);
+    if (p.alibi_slopes.present) work.slope = real_of(p.alibi_slopes, work.batch(), head);
+    if (p.dropout.rate > 0) work.dropout = p.dropout_of(work.batch(), head);
+  }
+
+  /// Blocks go from last to first. This many of those just below one are skipped.
+  ANYATTN_DEVICE static int gap_below(int block, const Work& work, const core::Problem& p) {
+    return work.sight.gap_below(block, work, p);
+  }
+  ANYATTN_DEVICE static bool has_gaps(const core::Problem& p) { return p.mask.present; }
+
+  /// `rows` are the warp's that are not padding, or else the last that is not.
+  ANYATTN_DEVICE GeneralScores(const core::Problem& p, const Terms& terms, const Work& work,
+                               Span rows, int first_block, Memory& memory)
+      : p_(p), terms_(terms), work_(work), rows_(rows), memory_(memory) {
+    fetch_bias(first_block);
+  }
+
+  /// Does what needs no scores, so call it while they are computed. Returns the gap below.
+  ANYATTN_DEVICE int open(int block, int last_block) {
+    block_ = block;
+    int gap = 0;
+    mixed_ = false;
+    if (terms_.masked) {
+      gap = ptx::uniform(gap_below(block, work_, p_));
+      mixed_ = !ptx::uniform(work_.sight.is_clear(rows_, columns_of(block), p_));
+      if (mixed_) visible_ = work_.sight.mask(rows_, columns_of(block), p_);
+    }
+    next_ = block - 1 - gap >= last_block ? block - 1 - gap : -1;
+    if (terms_.drops) kept_ = draw();
+    return gap;
+  }
+
+  /// Softcap, then the bias and ALiBi. Any `slopes` are multiplied by the softcap's derivative.
+  template <class... Slopes>
+  ANYATTN_DEVICE void add_terms(Scores& scores, Slopes&... slopes) {
+    if (terms_.capped) {
+      // The bias comes after the cap, so its gradient does not pass through it.
+      const float bend = !kOfKeys && p_.dbias.present ? 0 : 1;
+      scores.transform([&](float x, int half, int n) {
+        const float t = ptx::tanh(x * terms_.into_cap);
+        ((slopes.at(half, n) *= fmaf(-bend * t, t, 1)), ...);
+        return t;
+      });
+    }
+    with_bias([&]<class Element>(Element) {
+      memory_.template read<Element>(patch(block_), p_, [&](float bias, int half, int n) {
+        scores.at(half, n) = fmaf(scores.at(half, n), terms_.into_bias, bias);
+      });
+    });
+    if (next_ >= 0) fetch_bias(next_);
+    if (p_.alibi_slopes.present) add_alibi(scores);
+  }
+
+  /// Calls use(mask) if the block has scores to hide, besides those outside the band.
+  template <class Use>
+  ANYATTN_DEVICE void with_mask(Use use) const {
+    if (mixed_) use(visible_);
+  }
+
+  /// The weights that are kept are not scaled up. That is left to whoever stores their product.
+  ANYATTN_DEVICE void drop(tile::Fragment<T, kColumns>& weights) const {
+    if (terms_.drops) kept_.apply(weights);
+  }
+
+  /// From the gradient of the weights after dropout, to that before it.
+  ANYATTN_DEVICE void undrop(Scores& slopes) const {
+    if (!terms_.drops) return;
+    slopes.scale_rows({terms_.gain, terms_.gain});
+    kept_.apply(slopes, 0);
+  }
+
+  /// Zeroes the padding that the first block starts with, which a weight of 0 would not keep out of
+  /// a product. Call it for the last block opened, before its tiles are summed over.
+  template <class... Tiles>
+  ANYATTN_DEVICE void clear_padding(const Tiles&... tiles) const {
+    const int count = ptx::uniform(work_.first_seen - columns_of(block_).begin);
+    if (count > 0) (tiles.clear_rows(count), ...);
+  }
+
+ private:
+  ANYATTN_DEVICE Span columns_of(int block) const {
+    const int start = Blocks<kColumns>{work_.columns}.start_of(block);
+    return {start, start + min(kColumns, work_.columns.end - start)};
+  }
+
+  ANYATTN_DEVICE BiasPatch patch(int block) const {
+    if constexpr (kOfKeys) {
+      return {work_.bias, columns_of(block), {rows_.begin & -tile::kWarpRows, rows_.end}};
+    } else {
+      return {work_.bias, rows_, columns_of(block)};
+    }
+  }
+
+  /// Calls use(Element{}) if there is a bias.
+  template <class Use>
+  ANYATTN_DEVICE void with_bias(Use use) const {
+    if (p_.bias.present) p_.bias.dtype == core::DType::kFloat32 ? use(float{}) : use(T{});
+  }
+
+  ANYATTN_DEVICE void fetch_bias(int block) {
+    with_bias([&]<class Element>(Element) { memory_.template fetch<Element>(patch(block), p_); });
+  }
+
+  ANYATTN_DEVICE void add_alibi(Scores& scores) const {
+    const int64_t ahead = work_.shift + rows_.begin - columns_of(block_).begin;
+    const float first = static_cast<float>(ahead + (tile::row_of(0) - tile::column_of(0)));
+    const float slope = work_.slope;
+    scores.transform([&](float x, int half, int n) {
+      const float distance = first + (8 * half - n / 2 * 8 - n % 2);
+      return fmaf(fabsf(distance), -slope, x * terms_.into_alibi);
+    });
+  }
+
+  ANYATTN_DEVICE Mask<kColumns> draw() const {
+    const core::DropoutWords<> rows = kOfKeys ? work_.dropout.keys : work_.dropout.queries;
+    const core::DropoutWords<> columns = kOfKeys ? work_.dropout.queries : work_.dropout.keys;
+    const uint32_t first_row = rows_.begin, first_column = columns_of(block_).begin;
+    const uint32_t mine[] = {rows[first_row + tile::row_of(0)], rows[first_row + tile::row_of(1)]};
+    const tile::PerColumn<kColumns> theirs([&](int i) { return columns[first_column + i]; });
+    Mask<kColumns> kept{};
+#pragma unroll
+    for (int n = Scores::kPerRow - 1; n >= 0; --n) {
+      const uint32_t word = theirs[n];
+#pragma unroll
+      for (int half = 0; half < tile::kHalves; ++half) {
+        kept.visible[half] = ptx::shift_in_greater(kept.visible[half], mine[half] * word, terms_.threshold);
+      }
+    }
+    return kept;
+  }
+
+  const core::Problem& p_;
+  const Terms& terms_;
+  const Work& work_;
+  const Span rows_;
+  Memory& memory_;
+  int block_, next_;
+  bool mixed_;
+  Mask<kColumns> visible_, kept_;
+};
+
+}  // namespace anyattn::attention

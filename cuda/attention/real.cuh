@@ -1,0 +1,45 @@
+// Numbers of any float type.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cstdint>
+
+#include "core/operand.h"
+#include "ptx/math.cuh"
+
+namespace anyattn::attention {
+
+/// The nearest finite float.
+inline float narrowed(double x) {
+  return static_cast<float>(std::clamp<double>(x, -FLT_MAX, FLT_MAX));
+}
+
+/// Returns use(T{}), where T is the float type `dtype`.
+#pragma nv_exec_check_disable
+template <class Use>
+__host__ __device__ __forceinline__ auto with_type(core::DType dtype, Use use) {
+  if (dtype == core::DType::kBFloat16) return use(bf16{});
+  if (dtype == core::DType::kFloat16) return use(fp16{});
+  if (dtype == core::DType::kFloat64) return use(double{});
+  return use(float{});
+}
+
+/// The same, on the host, for a type that is known to have 16 bits.
+template <class Use>
+void with_half_type(core::DType dtype, Use use) {
+  dtype == core::DType::kBFloat16 ? use(bf16{}) : use(fp16{});
+}
+
+ANYATTN_DEVICE float real_at(const core::Operand& tensor, int64_t offset) {
+  return with_type(tensor.dtype, [&]<class T>(T) {
+    return static_cast<float>(reinterpret_cast<const T*>(tensor.data)[offset]);
+  });
+}
+
+/// The number that a head has in `alibi_slopes` or `sinks`.
+ANYATTN_DEVICE float real_of(const core::Operand& tensor, core::Batch batch, int64_t head) {
+  return real_at(tensor, tensor.offset(batch, 0, head));
+}
+
+}  // namespace anyattn::attention

@@ -1,0 +1,36 @@
+// A thread's own asynchronous copies from global to shared memory, and reading what they brought.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/warp.cuh"
+
+namespace anyattn::ptx {
+
+/// Starts copying 16 aligned bytes, or zeros if they do not exist, and has L2 fetch their line.
+ANYATTN_DEVICE void copy_16(uint32_t to, const void* from, bool exists) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(to),
+      "l"(from), "r"(int{exists})
+      : "memory");
+}
+
+/// Returns once all of this thread's copies have landed. Other lanes see them after a __syncwarp.
+ANYATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+ANYATTN_DEVICE float load_float(uint32_t address) {
+  float x;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(x) : "r"(address) : "memory");
+  return x;
+}
+ANYATTN_DEVICE float2 load_floats(uint32_t address) {
+  float2 x;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "r"(address) : "memory");
+  return x;
+}
+
+ANYATTN_DEVICE void prefetch_into_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace anyattn::ptx
