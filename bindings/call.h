@@ -42,8 +42,11 @@ Options read_options(Source& source) {
   if (const DLTensor* offsets = source.tensor("dropout_offset")) {
     options.dropout_offset = offsets;
   } else if (const auto batch = source.template get<int64_t>("dropout_batch")) {
-    const auto next = [&](const char* name) { return source.template get<int64_t>(name).value_or(0); };
-    options.dropout_offset = DropoutOffset{*batch, next("dropout_head"), next("dropout_query"), next("dropout_key")};
+    const auto next = [&](const char* name) {
+      return source.template get<int64_t>(name).value_or(0);
+    };
+    options.dropout_offset =
+        DropoutOffset{*batch, next("dropout_head"), next("dropout_query"), next("dropout_key")};
   }
   return options;
 }

@@ -75,7 +75,8 @@ Device find_device(DLDevice device) {
 
 const Memory& memory_of([[maybe_unused]] Platform platform) {
 #ifdef ANYATTN_WITH_HOPPER
-  static constexpr Memory kCuda{portable::gather_rows, portable::sum_rows, runtime::zero, runtime::read};
+  static constexpr Memory kCuda{portable::gather_rows, portable::sum_rows, runtime::zero,
+                                runtime::read};
   if (platform == Platform::kCuda) return kCuda;
 #endif
   static constexpr Memory kCpu{nullptr, cpu::copy_rows, cpu::zero, nullptr};

@@ -48,7 +48,9 @@ def visible(
         behind[index], live[index][0, length:] = float(offset) - ahead, False
     for side, compare in zip(key_range or (), (np.greater_equal, np.less), strict=False):
         if side is not None:
-            keep &= compare(np.arange(keys), np.broadcast_to(side, (*batch, queries))[..., None, :, None])
+            keep &= compare(
+                np.arange(keys), np.broadcast_to(side, (*batch, queries))[..., None, :, None]
+            )
     return keep, behind, live
 
 
@@ -75,7 +77,10 @@ def kept(shape, dropout, seed, dropout_offset=None):
     mask = np.empty((int(np.prod(batch)), heads, queries, keys), bool)
     for number, head in np.ndindex(*mask.shape[:2]):
         state = _mixed(_mixed(_mixed(seed, 0), first[0] + number), first[1] + head)
-        rows, columns = _words(_mixed(state, 0), first[2], queries), _words(_mixed(state, 1), first[3], keys)
+        rows, columns = (
+            _words(_mixed(state, 0), first[2], queries),
+            _words(_mixed(state, 1), first[3], keys),
+        )
         mask[number, head] = rows[:, None] * columns > int(dropout * 2**32)
     return mask.reshape(shape)
 
@@ -125,7 +130,9 @@ def _padded(
         keep = keep & ~(bias.astype(np.float64) <= -(2**29))
         scores = rounded(scores + np.where(keep, bias.astype(np.float64), 0))
     if alibi_slopes is not None:
-        scores = rounded(scores - np.asarray(alibi_slopes, np.float64)[..., None, None] * abs(behind))
+        scores = rounded(
+            scores - np.asarray(alibi_slopes, np.float64)[..., None, None] * abs(behind)
+        )
     scores = np.where(keep, scores, -np.inf)
     sink = -np.inf if sinks is None else np.asarray(sinks, np.float64)[..., None, None]
     gain = kept(scores.shape, dropout, seed, dropout_offset) / (1 - dropout) if dropout else 1
@@ -148,7 +155,11 @@ def _padded(
     dlogits = rounded(weights * (dweights - centre))
     dscores = rounded(scale * rounded(dlogits * bend))
     dq = np.swapaxes(rounded(dscores @ keys), -2, -3)
-    results += [dq, summed_like(_flipped(dscores) @ queries, k), summed_like(_flipped(dropped) @ dout, v)]
+    results += [
+        dq,
+        summed_like(_flipped(dscores) @ queries, k),
+        summed_like(_flipped(dropped) @ dout, v),
+    ]
     if bias is not None:
         results.append(dlogits)
     if sinks is not None:
@@ -188,7 +199,9 @@ def _any(q, k, v, dout=None, dlse=None, cu_seqlens_q=None, cu_seqlens_k=None, **
         out[rows], lse[in_lse], *gradients = _padded(
             q[rows], k[in_k], v[in_v], arriving, dlse[in_lse], **mine
         )
-        for total, where, x in zip((dq, dk, dv, *dsinks), (rows, in_k, in_v, in_lse), gradients, strict=False):
+        for total, where, x in zip(
+            (dq, dk, dv, *dsinks), (rows, in_k, in_v, in_lse), gradients, strict=False
+        ):
             total[where] += x
     return [out, lse, dq, dk, dv, *dsinks]
 
@@ -245,10 +258,15 @@ def assert_gradients_match(got, dout, q, k, v, **options):
             # The largest of a few sums' errors is a poor estimate, so their spread counts too.
             shape = like.shape if name == "bias" else (*like.shape, 1)
             wanted, rough, variance = (
-                _summed_to(x, shape).reshape(like.shape) for x in (wanted, rough, (rough - wanted) ** 2)
+                _summed_to(x, shape).reshape(like.shape)
+                for x in (wanted, rough, (rough - wanted) ** 2)
             )
             # The plain formula here sums in float64, which flatters it in float32.
-            slack = (4 if q.itemsize == 2 else 16) * np.sqrt(variance.max(initial=0)) if like.size < 500 else 0
+            slack = (
+                (4 if q.itemsize == 2 else 16) * np.sqrt(variance.max(initial=0))
+                if like.size < 500
+                else 0
+            )
         coarser = max(q.dtype, like.dtype, key=lambda dtype: ml_dtypes.finfo(dtype).eps)
         assert_accurate(result, wanted, rough, coarser.name, factor=3, slack=slack)
     assert (got[0][_flipped(lse) == -np.inf] == 0).all()

@@ -9,7 +9,9 @@ from backends import Backend, arriving, inputs
 
 def mask_of(backend, batch=2, heads=2, queries=200, keys=128, dropout=0.3, **options):
     """With equal scores and an identity for v, out is the mask."""
-    q, k = (np.zeros((batch, n, heads, 8), reference.DTYPES[backend.dtype]) for n in (queries, keys))
+    q, k = (
+        np.zeros((batch, n, heads, 8), reference.DTYPES[backend.dtype]) for n in (queries, keys)
+    )
     v = np.broadcast_to(np.eye(keys, dtype=q.dtype)[:, None], (1, keys, heads, keys)).copy()
     out, _ = backend.attention(q, k, v, dropout=dropout, **options)
     return np.swapaxes(out != 0, 1, 2)
@@ -34,7 +36,9 @@ def test_shards_drop_what_the_whole_does(backend):
 
 
 def test_gradients_of_a_shard(kernels):
-    kernels.check_both(*inputs(kernels.dtype, 200, 150), dropout=0.4, seed=2, dropout_offset=(3, 1, 2**32 - 77, 13))
+    kernels.check_both(
+        *inputs(kernels.dtype, 200, 150), dropout=0.4, seed=2, dropout_offset=(3, 1, 2**32 - 77, 13)
+    )
 
 
 @pytest.mark.parametrize("dropout", [1e-12, 1e-3, 0.1, 0.5, 0.998])
@@ -72,7 +76,9 @@ def test_no_dropout_needs_no_seed_and_ignores_one(backend):
 
 def test_lse_is_that_before_dropout(backend):
     q, k, v = inputs(backend.dtype, 50)
-    np.testing.assert_allclose(backend.attention(q, k, v, dropout=0.5, seed=3)[1], backend.attention(q, k, v)[1], 1e-5)
+    np.testing.assert_allclose(
+        backend.attention(q, k, v, dropout=0.5, seed=3)[1], backend.attention(q, k, v)[1], 1e-5
+    )
 
 
 def test_the_backward_pass_needs_the_seed(backend):

@@ -55,6 +55,33 @@ def test_shapes(backend, q, k, v, message):
         ({"out_dtype": 3}, TypeError, "out_dtype is 3"),
         ({"casual": True}, TypeError, "'casual'. Did you mean causal?"),
         ({"is_causal": True}, TypeError, "Did you mean causal=True, q_offset=0?"),
+        ({"dropout_p": 0.1}, TypeError, "Did you mean dropout?"),
+        (
+            {"softcap": 0.0},
+            ValueError,
+            "softcap is 0; it must be positive and finite. For none, write",
+        ),
+        ({"softcap": float("inf")}, ValueError, "softcap is inf"),
+        ({"chunk": 0}, ValueError, "chunk is 0; it must be positive. For none, write None"),
+        ({"chunk": 1.5}, TypeError, "chunk is 1.5"),
+        ({"dropout": 1.0, "seed": 0}, ValueError, "dropout is 1; it is the share"),
+        ({"dropout": float("nan"), "seed": 0}, ValueError, "dropout is nan"),
+        ({"dropout": 0.1, "seed": 0.5}, TypeError, "seed is 0.5"),
+        ({"dropout": 0.1, "seed": 2**64}, ValueError, "must fit in 64 bits"),
+        ({"dropout": 0.1, "seed": np.zeros(3, np.int32)}, ValueError, "seed has shape (3,)"),
+        ({"dropout_offset": (0, 0)}, ValueError, "must be (batch, head, query, key)"),
+        ({"dropout_offset": (0, 0, -1, 0)}, ValueError, "dropout_offset is (0, 0, -1, 0)"),
+        ({"bias": 1.0}, TypeError, "bias is a float; it must be an array"),
+        ({"bias": np.zeros(8, bool)}, TypeError, "Pass booleans as mask"),
+        ({"mask": np.zeros(8, np.float32)}, TypeError, "Pass an additive mask as bias"),
+        ({"mask": np.zeros(8, np.int32)}, TypeError, "mask is int32; it must be bool"),
+        ({"key_range": 3}, TypeError, "key_range is 3; it must be a pair"),
+        ({"key_range": (0, [1, 2])}, ValueError, "end has shape (2,); it must broadcast to (2, 8)"),
+        ({"key_range": (np.zeros(8, np.float32), 1)}, TypeError, "key_range's start is float32"),
+        ({"sinks": [0.0]}, ValueError, "sinks has shape (1,); it must be (2,)"),
+        ({"alibi_slopes": np.zeros((3, 4), np.float32)}, ValueError, "heads, or (2, 2)"),
+        ({"alibi_slopes": np.zeros(4, np.int32)}, TypeError, "alibi_slopes is int32"),
+        ({"chunk": 4, "kv_lengths": 3}, ValueError, "also pass q_lengths=kv_lengths"),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
@@ -158,3 +185,35 @@ def test_bad_settings(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f'{name} is "{value}"; it must be'):
         anyattn.attention(*inputs("float32", 8))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bias", "float32"), ("mask", "bool")])
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [
+        ((2, 9), "[:, None, None, :]?"),
+        ((2, 8, 9), "[:, None, :, :]?"),
+        ((2, 8), "[:, None, :, None]?"),
+        ((2, 4, 9), "[:, :, None, :]?"),
+        ((4, 9), "[None, :, None, :]?"),
+        ((2, 8, 4, 9), ".swapaxes(-3, -2)?"),
+        ((9, 8), ".swapaxes(-2, -1)?"),
+        ((8, 10), None),
+        ((1, 2, 4, 8, 9), None),
+    ],
+)
+def test_what_does_not_broadcast_to_the_scores(name, dtype, shape, advice):
+    with pytest.raises(ValueError, match=re.escape(f"{name} has shape {shape}")) as raised:
+        anyattn.attention(*inputs("float32", 8, 9, 4), **{name: np.zeros(shape, dtype)})
+    assert "the scores' shape (2, 4, 8, 9)" in str(raised.value)
+    assert str(raised.value).endswith(f"Did you mean {name}{advice}" if advice else "size or 1.")
+
+
+@pytest.mark.parametrize(
+    "option", [{"bias": np.zeros(8)}, {"mask": np.ones(8, bool)}, {"key_range": (0, 3)}]
+)
+def test_what_packed_sequences_cannot_have(option):
+    with pytest.raises(ValueError, match="cannot be used with cu_seqlens_q"):
+        anyattn.attention(
+            *inputs("float32", 8, batch=()), cu_seqlens_q=[0, 8], cu_seqlens_k=[0, 8], **option
+        )

@@ -82,6 +82,53 @@ def test_dq_is_added_up_in_memory_only_where_that_is_allowed_and_pays():
 
 
 @needs_hopper_kernels
+def test_only_options_that_touch_the_scores_take_the_general_kernels():
+    assert "general" not in plan(causal=True, sinks=np.zeros(4), dropout=0.0, seed=1).kernel
+    for dim in range(8, 257, 8):
+        for backward in (False, True):
+            found = plan(dim=dim, softcap=30.0, backward=backward)
+            assert "general" in found.kernel
+            assert found.shared_bytes <= 227 * 1024
+
+
+@needs_hopper_kernels
+def test_a_bias_is_copied_only_if_its_rows_cannot_be_read():
+    def copied(shape, dtype=np.float16, length=1000):
+        return plan(length=length, bias=np.empty(shape, dtype)).copies == ("bias",)
+
+    assert not copied((4, 1000, 1000))
+    assert not copied((1000,), np.float32)
+    assert copied((1000, 1000), np.float64)
+    assert copied((999, 999), length=999)
+    assert copied((1000, 1))
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("shape", [(4096, 4096), (16, 4096, 4096), (32, 1, 1, 4096), (4096, 1), ()])
+def test_workspace_is_linear_but_for_a_few_times_the_bias(shape, deterministic):
+    call = {
+        "batch": 32,
+        "length": 4096,
+        "heads": 16,
+        "backward": True,
+        "deterministic": deterministic,
+    }
+    bias, gradients = np.empty(shape, np.float32), 3 * 32 * 4096 * 16 * 64 * 4
+    assert plan(bias=bias, **call).workspace_bytes <= 4 * bias.nbytes + 2 * gradients
+    assert (
+        plan(mask=np.empty(shape, bool), **call | {"backward": False}).workspace_bytes
+        <= bias.size / 7 + 2**17
+    )
+
+
+@needs_hopper_kernels
+def test_key_range_takes_linear_memory():
+    ends = np.empty(2**22, np.int32)
+    assert plan(length=len(ends), heads=1, key_range=(0, ends)).workspace_bytes < 9 * len(ends)
+
+
+@needs_hopper_kernels
 def test_a_broadcast_input_is_copied_once():
     q = np.empty((50, 8, 1, 59), np.float16)
     k = np.broadcast_to(np.empty((1, 1000, 1, 59), np.float16), (50, 1000, 1, 59))

@@ -1,5 +1,6 @@
 """Bias, masks, softcap, ALiBi, sinks and chunks, alone and together."""
 
+import inspect
 import itertools
 
 import anyattn
@@ -54,13 +55,17 @@ def test_each_option(backend, name):
     backend.check_both(q, k, v, dlse=randn((2, 4, 150), "float32"), **options)
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(24, 24), (59, 64), (96, 80), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(24, 24), (59, 64), (96, 80), (128, 128), (192, 128), (256, 256)]
+)
 @pytest.mark.parametrize("name", [*OPTIONS, "all"])
 def test_each_kernel(kernels, name, dim, value_dim):
     dtype = kernels.dtypes[dim % 64 == 0 and name in ("bias", "all")]
     sizes = dtype, (), 2, 277, 408
     options = every_option(*sizes) if name == "all" else each_option(*sizes)[name]
-    kernels.check_both(*inputs(dtype, 277, 408, 2, 1, dim, value_dim, batch=()), causal=dim > 100, **options)
+    kernels.check_both(
+        *inputs(dtype, 277, 408, 2, 1, dim, value_dim, batch=()), causal=dim > 100, **options
+    )
 
 
 def test_everything_at_once(backend):
@@ -77,7 +82,9 @@ def test_options_with_dq_added_up_in_memory(torch_cuda, dim):
     del options["bias"], options["key_range"], options["chunk"]
     options["mask"] &= np.kron(coin((4, 3, 12), 0.5), np.ones((128, 128), bool))[:, :333, :1500]
     given = map(torch_cuda.put, (q, k, v))
-    assert "atomic" in anyattn.explain(*given, backward=True, **torch_cuda.put_options(options)).kernel
+    assert (
+        "atomic" in anyattn.explain(*given, backward=True, **torch_cuda.put_options(options)).kernel
+    )
     torch_cuda.check_both(q, k, v, causal=True, **options)
     torch_cuda.check_both(q, k, v, chunk=1200, dropout=0.5, seed=1)
 
@@ -102,7 +109,9 @@ def test_bias_of_any_float_type(kernels, dtype, dim):
     for inputs_dtype, batch in zip(kernels.dtypes, itertools.cycle((2, 1))):
         bias, sinks = randn((batch, 2, 70, 72), dtype, 6), randn((2,), dtype, 7)
         given = inputs(inputs_dtype, 70, 72, dim=dim)
-        kernels.check_both(*given, bias=bias, sinks=sinks, alibi_slopes=slopes(2).astype(bias.dtype))
+        kernels.check_both(
+            *given, bias=bias, sinks=sinks, alibi_slopes=slopes(2).astype(bias.dtype)
+        )
 
 
 LAYOUTS = {
@@ -129,7 +138,9 @@ def test_batch_axes_that_do_not_fold(backend):
     q, k, v = inputs(backend.dtype, 20, 24, batch=(2, 3, 2, 3))
     options = {"bias": randn((3, 1, 3, 2, 20, 24), "float32"), "mask": coin((2, 1, 1, 3, 1, 20, 24)),
                "sinks": randn((2,), "float32"), "dropout": 0.3, "seed": 4}  # fmt: skip
-    assert anyattn.explain(*map(backend.put, (q, k, v)), **backend.put_options(options)).launches > 1
+    assert (
+        anyattn.explain(*map(backend.put, (q, k, v)), **backend.put_options(options)).launches > 1
+    )
     backend.check_both(q, k[:, :1], v[:1], **options)
 
 
@@ -137,7 +148,9 @@ def test_batch_axes_that_do_not_fold(backend):
 def test_empty_axes(backend, empty):
     sizes = {"batch": 2, "queries": 5, "keys": 8, "heads": 2} | {empty: 0}
     q, k, v = inputs(backend.dtype, **sizes | {"batch": (sizes["batch"],)})
-    options = every_option(backend.dtype, q.shape[:1], sizes["heads"], sizes["queries"], max(sizes["keys"], 1))
+    options = every_option(
+        backend.dtype, q.shape[:1], sizes["heads"], sizes["queries"], max(sizes["keys"], 1)
+    )
     for bias in (options["bias"][..., : sizes["keys"]], randn((1, 1, 1), "float32")):
         backend.check_both(q, k, v, **options | {"bias": bias})
 
@@ -152,7 +165,11 @@ def test_masked_rows(backend):
 
 
 def test_a_mask_that_is_all_false(backend):
-    results = backend.check_both(*inputs(backend.dtype, 200), mask=np.zeros((2, 1, 1, 200), bool), bias=randn((2, 200, 200), "float32"))
+    results = backend.check_both(
+        *inputs(backend.dtype, 200),
+        mask=np.zeros((2, 1, 1, 200), bool),
+        bias=randn((2, 200, 200), "float32"),
+    )
     assert not any(x.any() for x in (results[0], *results[2:]))
 
 
@@ -191,7 +208,9 @@ def test_block_sparse_masks(kernels, dim, size):
     blocks[:, 2] = blocks[0, :, 1] = blocks[1, 3, 2:] = False
     mask = np.kron(blocks, np.ones((size, size), bool))[:, :420, :2400]
     q, k, v = inputs(kernels.dtype, 420, 2400, 2, 1, dim, batch=())
-    kernels.check_both(q, k, v, mask=mask, bias=randn((420, 2400), kernels.dtype), causal=size == 100)
+    kernels.check_both(
+        q, k, v, mask=mask, bias=randn((420, 2400), kernels.dtype), causal=size == 100
+    )
     kernels.check_both(k, q[:, :1], q[:, 1:], mask=mask[0].T, deterministic=True)
 
 
@@ -206,7 +225,13 @@ def test_documents(kernels, dim, causal):
 def test_key_range_forms(backend):
     q, k, v = inputs(backend.dtype, 140)
     prefix = np.maximum(np.arange(140, dtype=np.int32) + 1, np.array([[30], [100]], np.int32))
-    for key_range in [(None, prefix), (5, 70), ([[3], [139]], None), (prefix, prefix - 1), (-(2**31), 2**31 - 1)]:
+    for key_range in [
+        (None, prefix),
+        (5, 70),
+        ([[3], [139]], None),
+        (prefix, prefix - 1),
+        (-(2**31), 2**31 - 1),
+    ]:
         backend.check_both(q, k, v, key_range=key_range)
 
 
@@ -224,7 +249,9 @@ def test_padding_has_no_effect(kernels, dim):
     options = every_option(kernels.dtype, (3,), 2, 200, 304)
     lengths = {"q_lengths": [200, 77, 0], "kv_lengths": [301, 150, 9], "kv_starts": [133, 5, 2]}
     for i, (queries, end, start) in enumerate(zip(*lengths.values(), strict=True)):
-        q[i, queries:] = dout[i, queries:] = dlse[i, :, queries:] = options["bias"][i, :, queries:] = np.nan
+        q[i, queries:] = dout[i, queries:] = dlse[i, :, queries:] = options["bias"][
+            i, :, queries:
+        ] = np.nan
         for keys in (slice(start), slice(end, None)):
             k[i, keys] = v[i, keys] = options["bias"][i, ..., keys] = np.nan
     kernels.check_both(q, k, v, dout, dlse, **lengths, **options)
@@ -236,19 +263,37 @@ def test_packed_sequences(backend):
     q, k, v = inputs(backend.dtype, 430, heads=4, kv_heads=2, batch=())
     packed = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "sinks": randn((4,), "float32")}
     backend.check_both(q, k, v, causal=True, **packed)
-    backend.check_both(q, k, v, chunk=64, softcap=3.0, alibi_slopes=abs(randn((5, 4), "float32")) / 8, dropout=0.1, seed=3, **packed)
+    backend.check_both(
+        q,
+        k,
+        v,
+        chunk=64,
+        softcap=3.0,
+        alibi_slopes=abs(randn((5, 4), "float32")) / 8,
+        dropout=0.1,
+        seed=3,
+        **packed,
+    )
 
 
 def test_a_sink_is_all_that_a_row_without_keys_has(kernels):
     q, k, v = inputs(kernels.dtype, 40, 9, heads=3)
     sinks = np.array([0.5, -np.inf, 90], np.float32)
-    _, lse, *_ = kernels.check_both(q, k, v, dlse=randn((2, 3, 40), "float32"), causal=True, sinks=sinks)
+    _, lse, *_ = kernels.check_both(
+        q, k, v, dlse=randn((2, 3, 40), "float32"), causal=True, sinks=sinks
+    )
     assert (lse[..., :31] == sinks[:, None]).all()
 
 
 def test_decoding(kernels):
     q, k, v = inputs(kernels.dtype, 1, 500, 8, 2)
-    kernels.check_both(q, k, v, kv_lengths=[500, 301], **every_option(kernels.dtype, (2,), 8, 1, 500) | {"key_range": None})
+    kernels.check_both(
+        q,
+        k,
+        v,
+        kv_lengths=[500, 301],
+        **every_option(kernels.dtype, (2,), 8, 1, 500) | {"key_range": None},
+    )
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 1e-30])
@@ -262,19 +307,26 @@ def test_any_scale(kernels, scale):
 def test_any_softcap(kernels, softcap):
     kernels.check(*inputs("bfloat16", 70, 200), softcap=min(softcap, 1e30), causal=True)
     q, k, v = inputs(kernels.dtype, 70, 200)
-    assert all(np.isfinite(x).all() for x in kernels.both_passes(q, k, v, arriving(q, v), softcap=softcap))
+    assert all(
+        np.isfinite(x).all() for x in kernels.both_passes(q, k, v, arriving(q, v), softcap=softcap)
+    )
 
 
 def test_lists_of_slopes_and_sinks(backend):
     backend.check(*inputs(backend.dtype, 30), alibi_slopes=[0.5, 0.125], sinks=[1, -2.5])
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 520, 264), (520, 264), (40, 1, 1, 264), (4, 520, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 4, 520, 264), (520, 264), (40, 1, 1, 264), (4, 520, 1)], ids=str
+)
 def test_deterministic_covers_the_bias_and_sinks(torch_cuda, shape):
     """With more tiles than blocks."""
     q, k, v = inputs("bfloat16", 520, 264, 4, batch=(40,))
     options = {"bias": randn(shape, "float32"), "sinks": randn((4,), "float32"), "causal": True}
-    first, *others = (torch_cuda.both_passes(q, k, v, arriving(q, v), deterministic=True, **options) for _ in range(4))
+    first, *others = (
+        torch_cuda.both_passes(q, k, v, arriving(q, v), deterministic=True, **options)
+        for _ in range(4)
+    )
     for other in others:
         assert all((a == b).all() for a, b in zip(first, other, strict=True))
     loose = torch_cuda.both_passes(q, k, v, arriving(q, v), **options)
@@ -302,10 +354,18 @@ def test_any_combination(kernels, data):
     for option in each_option(dtype, (2,), kv_heads * group, queries, keys).values():
         options |= option if draw(st.booleans()) else {}
     for name in sorted(options.keys() & {"bias", "mask"}):
-        options[name] = options[name][tuple(slice(draw(st.sampled_from([None, 1]))) for _ in range(4))]
+        options[name] = options[name][
+            tuple(slice(draw(st.sampled_from([None, 1]))) for _ in range(4))
+        ]
     if draw(st.booleans()):
         options["window"] = draw(st.integers(0, 300)), draw(st.integers(0, 100))
     if draw(st.booleans()):
         for name, most in {"q_lengths": queries, "kv_lengths": keys, "kv_starts": keys}.items():
             options[name] = [draw(st.integers(0, most)) for _ in range(2)]
+    if "dropout" in options:  # if no query has two keys, the plain formula's dq is exact
+        masks = {
+            n: x for n, x in options.items() if n in inspect.signature(reference.visible).parameters
+        }
+        seen = reference.visible((2,), queries, keys, **masks)[0] & options.get("mask", True)
+        hypothesis.assume(seen.sum(-1).max() > 1)
     kernels.check_both(*inputs(dtype, queries, keys, kv_heads * group, kv_heads, dim), **options)

@@ -79,14 +79,14 @@ void execute(const Workload& workload, const Decision& decision, const Device& d
         memory.zero((kernels.*staging.operand).data, staging.bytes, device.index, context);
       if (staging.role != Role::kCopy) continue;
       memory.gather({callers.*staging.operand, kernels.*staging.operand, staging.extents},
-                  device.index, context);
+                    device.index, context);
     }
     launch(kernels, decision, device.index, context);
     for (const Staging& staging : stagings) {  // a later launch's sum replaces this one
       if (staging.role != Role::kSum) continue;
-      memory.sum({kernels.*staging.operand, callers.*staging.operand, staging.extents,
-                   staging.terms},
-                  device.index, context);
+      memory.sum(
+          {kernels.*staging.operand, callers.*staging.operand, staging.extents, staging.terms},
+          device.index, context);
     }
   }
 }

@@ -152,7 +152,7 @@ void check_options(const Options& options) {
 void check_positions_are_meant(const Inputs& in) {
   const Options& options = in.options;
   const bool positional = options.causal || options.window.left || options.window.right ||
- options.chunk || options.alibi_slopes != nullptr;
+                          options.chunk || options.alibi_slopes != nullptr;
   const bool padded = options.cu_seqlens_q == nullptr && options.cu_seqlens_k == nullptr;
   const bool placed = options.q_lengths != nullptr || options.q_offset.index() != 0;
   const int64_t length = in.q.size(kToken);

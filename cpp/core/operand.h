@@ -8,7 +8,16 @@
 
 namespace anyattn::core {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt32, kBool };
+enum class DType : uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kInt64,
+  kUInt32,
+  kBool
+};
 
 ANYATTN_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
 
@@ -28,8 +37,12 @@ struct Batch {
 
   [[nodiscard]] ANYATTN_INLINE int64_t product() const { return outer * inner; }
   /// The `index`-th place within these sizes.
-  [[nodiscard]] ANYATTN_INLINE Batch at(int64_t index) const { return {index / inner, index % inner}; }
-  ANYATTN_INLINE Batch operator+(Batch other) const { return {outer + other.outer, inner + other.inner}; }
+  [[nodiscard]] ANYATTN_INLINE Batch at(int64_t index) const {
+    return {index / inner, index % inner};
+  }
+  ANYATTN_INLINE Batch operator+(Batch other) const {
+    return {outer + other.outer, inner + other.inner};
+  }
   bool operator==(const Batch&) const = default;
 };
 

@@ -178,7 +178,8 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
                             std::span<const Kernel> table) {
   const Problem& p = workload.problem;
   const auto kind = [](const Kernel& kernel) {
-    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.max_dim, kernel.max_value_dim);
+    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.max_dim,
+                    kernel.max_value_dim);
   };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {

@@ -204,10 +204,10 @@ struct Problem {
     const uint64_t high = seeds.integer(at, 0, 0), low = seeds.integer(at, 1, 0) & UINT32_MAX;
     const Operand& given = dropout_offsets;
     const DropoutOffset& first = dropout.offset;
-    return DropoutHead::of(
-        seeds.present ? high << 32 | low : dropout.seed,
-        {given.integer(at, 0, first.batch), given.integer(at, 1, first.head), given.integer(at, 2, first.query), given.integer(at, 3, first.key)},
-        first_number + numbering.offset(at, 0, 0), head);
+    return DropoutHead::of(seeds.present ? high << 32 | low : dropout.seed,
+                           {given.integer(at, 0, first.batch), given.integer(at, 1, first.head),
+                            given.integer(at, 2, first.query), given.integer(at, 3, first.key)},
+                           first_number + numbering.offset(at, 0, 0), head);
   }
 
   [[nodiscard]] Extents q_extents() const { return {batch, queries, heads, dim}; }

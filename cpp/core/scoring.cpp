@@ -161,7 +161,8 @@ Scoring check_scoring(const Inputs& in) {
   const bool packed = options.cu_seqlens_q != nullptr || options.cu_seqlens_k != nullptr;
   for (const auto& tensor : {found.bias, found.mask, found.range_start, found.range_end}) {
     if (!tensor || !packed) continue;
-    fail(tensor->name(), " cannot be used with cu_seqlens_q or cu_seqlens_k. Pad the sequences and "
+    fail(tensor->name(),
+         " cannot be used with cu_seqlens_q or cu_seqlens_k. Pad the sequences and "
          "pass their lengths, or lay them in one row and tell them apart with key_range.");
   }
   const auto check = [&](const std::optional<Tensor>& tensor, auto rule) {

@@ -232,7 +232,8 @@ OutputLayouts output_layouts(const Forward& call) {
 GradientLayouts output_layouts(const Backward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
   const auto like = [&](const Tensor& input) {
-    return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input), memory_order(input));
+    return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input),
+                 memory_order(input));
   };
   GradientLayouts layouts{like(in.q), like(in.k), like(in.v)};
   if (in.scoring.bias) layouts.dbias = like(*in.scoring.bias);

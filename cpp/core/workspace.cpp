@@ -14,7 +14,8 @@ using Role = Staging::Role;
 Staging stage(Staging staging, const Strides& like, const Workload& workload) {
   Extents& extents = staging.extents;
   const Extents& terms = staging.terms;
-  int64_t elements = round_up(extents.column * terms.column, kRowAlignment / size_of(staging.dtype));
+  int64_t elements =
+      round_up(extents.column * terms.column, kRowAlignment / size_of(staging.dtype));
   const auto next_stride = [&](int64_t like_stride, int64_t& extent, int64_t times = 1) -> int64_t {
     if (like_stride == 0) extent = 1;
     return like_stride == 0 && times == 1 ? 0 : std::exchange(elements, elements * extent * times);
@@ -45,8 +46,8 @@ bool reads_in_place(const Workload& workload, Member member, DType dtype, int64_
 void stage_survey(const Workload& workload, std::vector<Staging>& stagings) {
   const Problem& p = workload.problem;
   const auto add = [&](Role role, Member member, const Strides& like, int64_t rows, int64_t words) {
-    stagings.push_back(stage({role, "survey", member, DType::kInt32, {p.batch, rows, p.heads, words}},
-                             like, workload));
+    stagings.push_back(stage(
+        {role, "survey", member, DType::kInt32, {p.batch, rows, p.heads, words}}, like, workload));
   };
   const auto cells = [](int64_t tokens) { return ceil_div<int64_t>(tokens, Problem::kCell); };
   const auto cell_words = [&](int64_t tokens) { return 2 * ceil_div<int64_t>(cells(tokens), 32); };
@@ -87,7 +88,8 @@ std::vector<Staging> copies_needed(const Workload& workload, const Kernel& kerne
     if (!kernel.needs_tensor_maps || !has_rows ||
         (readable && reads_in_place(workload, member, dtype, extents.column)))
       return;
-    copies.push_back(stage({Role::kCopy, name, member, dtype, extents}, (p.*member).strides, workload));
+    copies.push_back(
+        stage({Role::kCopy, name, member, dtype, extents}, (p.*member).strides, workload));
   };
   consider("q", &Problem::q, p.q.dtype, p.q_extents());
   consider("k", &Problem::k, p.q.dtype, p.k_extents());

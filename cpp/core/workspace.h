@@ -23,7 +23,7 @@ struct Staging {
   const char* name;
   Member operand;
   DType dtype;
-  Extents extents;  ///< The caller's tensor's, with 1 where that is broadcast, which it stays
+  Extents extents;        ///< The caller's tensor's, with 1 where that is broadcast, which it stays
   Extents terms = kOnce;  ///< How many times as many it has itself
   Strides strides;
   std::vector<int64_t> loop_strides;

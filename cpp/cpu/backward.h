@@ -60,7 +60,9 @@ class Backward {
   /// One tile of rows, over the keys that it sees of `keys`.
   void sweep(const Head<Real>& head, int64_t first, int64_t end_row, core::Span keys) const {
     const int64_t end = core::clamp(head.live_rows(), first, end_row);
-    if (wants_dq_) std::memset(dq_.data, 0, core::ceil_div<int64_t>(end - first, kPanelRows) * dq_.pitch * sizeof(V));
+    if (wants_dq_)
+      std::memset(dq_.data, 0,
+                  core::ceil_div<int64_t>(end - first, kPanelRows) * dq_.pitch * sizeof(V));
     tile_.sweep(head, first, end, keys,
                 [&](const Patch<Real>& patch, int index, Matrix<Real> k) { add(patch, index, k); });
     if (!wants_dq_) return;

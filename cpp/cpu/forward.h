@@ -92,7 +92,8 @@ class Forward {
     const int keys = patch.keys.size();
     score(panel, q(index), k_.from(first), keys);
     scoring_.add_terms(patch, scores_);
-    if (patch.ragged) patch.lanes.visibility.mask(scores_, patch.keys, panel.vectors, -kInfinity<Real>);
+    if (patch.ragged)
+      patch.lanes.visibility.mask(scores_, patch.keys, panel.vectors, -kInfinity<Real>);
     state(index).softmax.advance(scores_, keys, panel.vectors);
     scoring_.drop(patch, scores_);
     accumulate(panel, index, v_.from(first), keys);

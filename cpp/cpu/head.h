@@ -64,7 +64,8 @@ class Head {
   /// The least span that covers those of some rows, which are not padding.
   [[nodiscard]] core::Span seen_by_any(int64_t first_row, int64_t end_row) const {
     core::Span keys;
-    for (int64_t row = first_row; row < end_row; row += group_ - row % group_) keys = keys | seen_by(row);
+    for (int64_t row = first_row; row < end_row; row += group_ - row % group_)
+      keys = keys | seen_by(row);
     return keys;
   }
 

@@ -33,7 +33,7 @@ constexpr core::Kernel backward_row() {
           .key_tile = {256, 4 * kBlockKeys},
           .packs_heads = true,
           .general = true,
- .launch = launch_backward<RealFor<kType>>};
+          .launch = launch_backward<RealFor<kType>>};
 }
 
 template <DType kType, bool kFewRows>
@@ -46,7 +46,7 @@ constexpr core::Kernel forward_row(int rows, double speed) {
           .row_step = kFewRows ? 1 : kLanes<Real>,
           .packs_heads = true,
           .speed = speed,
-.general = true,
+          .general = true,
           .launch = Forward<Real, kFewRows>::launch};
 }
 

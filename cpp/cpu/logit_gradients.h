@@ -22,15 +22,18 @@ class BiasGradient {
         sums_queries_(p_.dbias.strides.token == 0),
         sums_keys_(p_.dbias.strides.column == 0),
         tile_(p_, task.tile.queries, arena),
-        sums_(arena.zeros<Real>(core::round_up(task.keys.size(), kLanes<Real>), task.tile.queries / kLanes<Real>)),
+        sums_(arena.zeros<Real>(core::round_up(task.keys.size(), kLanes<Real>),
+                                task.tile.queries / kLanes<Real>)),
         rows_(arena.spread_matrix<Real>(kPanelRows, task.keys.size())) {}
 
   void run() const {
     const core::Extents terms = p_.terms_of(p_.dbias);
     const core::Span keys = sums_keys_ ? core::Span{0, p_.keys} : task_.keys;
     for (int64_t i = 0; i < terms.batch.product() * terms.head; ++i) {
-      const auto head = Head<Real>::alone(p_, task_.batch + terms.batch.at(i / terms.head), task_.head + i % terms.head);
-      const int64_t end = lesser<int64_t>(head.live_rows(), sums_queries_ ? p_.queries : task_.queries.end);
+      const auto head = Head<Real>::alone(p_, task_.batch + terms.batch.at(i / terms.head),
+                                          task_.head + i % terms.head);
+      const int64_t end =
+          lesser<int64_t>(head.live_rows(), sums_queries_ ? p_.queries : task_.queries.end);
       for (int64_t row = task_.queries.begin; row < end; row += task_.tile.queries) {
         tile_.sweep(head, row, lesser(row + task_.tile.queries, end), keys,
                     [&](const Patch<Real>& patch, int index, Matrix<Real>) { add(patch, index); });
@@ -44,9 +47,12 @@ class BiasGradient {
     V lanes{};
     for (int lane = 0; lane < kLanes<Real>; ++lane) lanes[lane] = static_cast<Real>(lane);
     for (int key = 0; key < patch.keys.size(); ++key) {
-      V* sums = sums_[sums_keys_ ? 0 : patch.keys.begin + key - task_.keys.begin] + index * kPatchVectors;
+      V* sums =
+          sums_[sums_keys_ ? 0 : patch.keys.begin + key - task_.keys.begin] + index * kPatchVectors;
       for (int v = 0; v < patch.panel.vectors; ++v) {  // but not the lanes that repeat the last row
-        sums[v] += lanes < static_cast<Real>(patch.panel.rows - v * kLanes<Real>) ? tile_.slopes[key][v] : V{};
+        sums[v] += lanes < static_cast<Real>(patch.panel.rows - v * kLanes<Real>)
+                       ? tile_.slopes[key][v]
+                       : V{};
       }
     }
   }
@@ -71,7 +77,9 @@ class BiasGradient {
 
   void store(int64_t query, V* row) const {
     const core::Operand& to = p_.dbias;
-    put_row<Real>(to, to.row(task_.batch, query, task_.head) + task_.keys.begin * to.strides.column * size_of(to.dtype),
+    put_row<Real>(to,
+                  to.row(task_.batch, query, task_.head) +
+                      task_.keys.begin * to.strides.column * size_of(to.dtype),
                   task_.keys.size(), row);
   }
 
@@ -88,7 +96,9 @@ template <class Real>
 class SinkGradient {
  public:
   SinkGradient(const OwnedTask& task, Arena& arena)
-      : p_(task.problem), task_(task), rows_(arena.matrix<Real>(2, vectors_for<Real>(p_.value_dim))) {}
+      : p_(task.problem),
+        task_(task),
+        rows_(arena.matrix<Real>(2, vectors_for<Real>(p_.value_dim))) {}
 
   void run() const {
     const core::Batch sharers = p_.terms_of(p_.dsinks).batch;
@@ -100,7 +110,8 @@ class SinkGradient {
         const Real lse = lse_of(p_, head, row);
         if (lse == kInfinity<Real>) continue;
         load_row<Real>(p_.dout, head.row(p_.dout, row), p_.value_dim, rows_[0]);
-        sum -= __builtin_exp(lesser<Real>(sink - lse, 0)) * delta_of(p_, head, row, rows_[0], rows_[1]);
+        sum -= __builtin_exp(lesser<Real>(sink - lse, 0)) *
+               delta_of(p_, head, row, rows_[0], rows_[1]);
       }
     }
     Vector<Real> total = splat(static_cast<Real>(sum));

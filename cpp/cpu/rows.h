@@ -51,7 +51,8 @@ struct Float16 {
         __builtin_convertvector(bits_as<Vector<int32_t, Real>>(size), Floats) * 0x1p-24F);
     const Words finite = size < 0x0400 ? subnormal : normal;
     const Words sign = (half ^ size) << 16;
-    return Native<float, Real>::widen(bits_as<Floats>((size < 0x7c00 ? finite : normal + kRebias) | sign));
+    return Native<float, Real>::widen(
+        bits_as<Floats>((size < 0x7c00 ? finite : normal + kRebias) | sign));
   }
   ANYATTN_INLINE static Stored narrow(Vector<Real> x) {
     const Words bits = bits_as<Words>(Native<float, Real>::narrow(x)), size = bits & 0x7fffffff;

@@ -47,7 +47,8 @@ struct Patch {
   bool ragged;  ///< Some lane's keys end, or start, within it
   bool mixed;   ///< The mask has a False in it
 
-  /// Replaces each vector x of the scores by f(x, key, v), with keys counted from the patch's first.
+  /// Replaces each vector x of the scores by f(x, key, v), with keys counted from the patch's
+  /// first.
   template <class F>
   ANYATTN_INLINE void transform(Matrix<Real> scores, F f) const {
     for (int key = 0; key < keys.size(); ++key) {
@@ -103,7 +104,8 @@ class Scoring {
       });
     }
     if (p_.alibi_slopes.present) {
-      const int64_t ahead = patch.head.q_offset() + patch.head.query_of(patch.panel.first) - patch.keys.begin;
+      const int64_t ahead =
+          patch.head.q_offset() + patch.head.query_of(patch.panel.first) - patch.keys.begin;
       patch.transform(scores, [&](V x, int key, int v) {
         const V distance = static_cast<Real>(ahead - key) + patch.lanes.later[v];
         return x - patch.lanes.slopes[v] * greater(distance, -distance);
@@ -111,14 +113,16 @@ class Scoring {
     }
     if (patch.mixed) {
       load(p_.mask, patch);
-      patch.transform(scores, [&](V x, int key, int v) { return loaded_[key][v] != 0 ? x : hidden; });
+      patch.transform(scores,
+                      [&](V x, int key, int v) { return loaded_[key][v] != 0 ? x : hidden; });
     }
   }
 
   /// Takes dS back through the softcap of the last `add_terms`.
   void uncap(const Patch<Real>& patch, Matrix<Real> slopes) const {
     if (p_.softcap == 0) return;
-    patch.transform(slopes, [&](V x, int key, int v) { return x * (1 - capped_[key][v] * capped_[key][v]); });
+    patch.transform(
+        slopes, [&](V x, int key, int v) { return x * (1 - capped_[key][v] * capped_[key][v]); });
   }
 
   /// Dropout does the same to the weights and to their gradient.
@@ -127,8 +131,10 @@ class Scoring {
     const uint32_t threshold = p_.dropout.threshold();
     const auto gain = static_cast<Real>(p_.dropout.gain());
     patch.transform(values, [&](V x, int key, int v) {
-      const auto product = patch.lanes.query_words[v] * patch.lanes.key_words[v][patch.keys.begin + key];
-      return __builtin_convertvector(product > threshold, Vector<IntegerLike<Real>>) ? x * gain : V{};
+      const auto product =
+          patch.lanes.query_words[v] * patch.lanes.key_words[v][patch.keys.begin + key];
+      return __builtin_convertvector(product > threshold, Vector<IntegerLike<Real>>) ? x * gain
+                                                                                     : V{};
     });
   }
 

@@ -124,7 +124,8 @@ ANYATTN_INLINE Vector<Real> exp(Vector<Real> x) {
 /// Through e^x - 1, which keeps its digits near 0.
 template <class Real>
 ANYATTN_INLINE Vector<Real> tanh(Vector<Real> x) {
-  const Vector<Real> falling = x < 0 ? x + x : -(x + x), power = falling * std::numbers::log2e_v<Real>;
+  const Vector<Real> falling = x < 0 ? x + x : -(x + x),
+                     power = falling * std::numbers::log2e_v<Real>;
   const Vector<Real> near = power * exp2_series<Real, 1, sizeof(Real) == 4 ? 7 : 13>(power);
   const Vector<Real> less_one = power > Real{-0.5} ? near : exp<Real>(falling) - 1;
   const Vector<Real> negative = less_one / (less_one + 2);

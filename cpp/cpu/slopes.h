@@ -90,7 +90,8 @@ class Slopes {
   [[nodiscard]] State& state(int index) const { return *reinterpret_cast<State*>(states_[index]); }
 
   void start(const Head<Real>& head, const Panel& panel, int index) const {
-    const Matrix<Real> q = q_rows.from(index * kPanelRows), dout = dout_rows.from(index * kPanelRows);
+    const Matrix<Real> q = q_rows.from(index * kPanelRows),
+                       dout = dout_rows.from(index * kPanelRows);
     head.load_rows(p_.q, p_.dim, panel, q);
     head.load_rows(p_.dout, p_.value_dim, panel, dout);
     // A query that sees no key passes nothing on, not even NaN.

@@ -153,20 +153,25 @@ void run_tasks(const core::Launch& launch, void (*run)(const Task&)) {
   if (p.pass == core::Pass::kForward || p.dq.present) run_side(Side::kQueries);
 }
 
-void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient, void (*run)(const OwnedTask&)) {
+void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient,
+                     void (*run)(const OwnedTask&)) {
   if (!gradient.present) return;
   const core::Extents own = launch.problem.extents_of(gradient);
   const Tile tile = launch.keys.tile;
-  const auto down = core::ceil_div<int64_t>(own.token, tile.queries), across = core::ceil_div<int64_t>(own.column, tile.keys);
+  const auto down = core::ceil_div<int64_t>(own.token, tile.queries),
+             across = core::ceil_div<int64_t>(own.column, tile.keys);
   const auto part = [](int64_t index, int64_t size, int64_t total) {
-    return core::Span{static_cast<int32_t>(index * size), static_cast<int32_t>(std::min((index + 1) * size, total))};
+    return core::Span{static_cast<int32_t>(index * size),
+                      static_cast<int32_t>(std::min((index + 1) * size, total))};
   };
-  parallel_for(own.batch.product() * own.head * down * across, launch.keys.workers, launch.context, [&](int64_t index) {
-    const int64_t head = index / across / down;
-    run({launch.problem, tile, own.batch.at(head / own.head), head % own.head,
-         part(index / across % down, tile.queries, own.token), part(index % across, tile.keys, own.column)});
-    scratch.trim();
-  });
+  parallel_for(own.batch.product() * own.head * down * across, launch.keys.workers, launch.context,
+               [&](int64_t index) {
+                 const int64_t head = index / across / down;
+                 run({launch.problem, tile, own.batch.at(head / own.head), head % own.head,
+                      part(index / across % down, tile.queries, own.token),
+                      part(index % across, tile.keys, own.column)});
+                 scratch.trim();
+               });
 }
 
 std::byte* thread_scratch(size_t bytes) { return scratch.get(bytes); }

@@ -23,7 +23,8 @@ ANYATTN_DEVICE float effective(float bias) { return bias <= core::kHidingBias ? 
 template <class T>
 ANYATTN_DEVICE float2 effective(uint32_t pair) {
   if constexpr (std::is_same_v<T, bf16>) {
-    const uint32_t hides = __hle2_mask(reinterpret_cast<const __nv_bfloat162&>(pair), __float2bfloat162_rn(core::kHidingBias));
+    const uint32_t hides = __hle2_mask(reinterpret_cast<const __nv_bfloat162&>(pair),
+                                       __float2bfloat162_rn(core::kHidingBias));
     pair = (pair & ~hides) | (0xff80ff80 & hides);
   }
   return ptx::unpack<T>(pair);
@@ -36,7 +37,8 @@ struct BiasPatch {
 
   template <class Element>
   ANYATTN_DEVICE const Element* at(int query, int key, const core::Problem& p) const {
-    return reinterpret_cast<const Element*>(head) + int64_t{queries.begin + query} * p.bias.strides.token +
+    return reinterpret_cast<const Element*>(head) +
+           int64_t{queries.begin + query} * p.bias.strides.token +
            (p.flat_bias ? 0 : keys.begin + key);
   }
 };
@@ -58,9 +60,15 @@ class alignas(128) BiasInbox {
     const int rows = key < patch.keys.size() ? patch.queries.size() - row : 0;
     const Element* from = patch.at<Element>(row, key, p);
     __syncwarp();
+    if (p.bias.strides.token == 0) {  // every query would ask L2 for the same line
+#pragma unroll
+      for (int i = 0; i < kQueries; i += kRowsAtOnce)
+        ptx::copy_16<true>(to(i, 0), from, key < patch.keys.size());
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kQueries; i += kRowsAtOnce) {
-      ptx::copy_16(to(i, 0), from, i < rows);
+      ptx::copy_16<false>(to(i, 0), from, i < rows);
       from += kRowsAtOnce * p.bias.strides.token;
     }
   }
@@ -81,7 +89,8 @@ class alignas(128) BiasInbox {
   /// An element's offset, swizzled so that no read has a bank conflict.
   template <class Element>
   ANYATTN_DEVICE static constexpr uint32_t place(uint32_t query, uint32_t key) {
-    constexpr uint32_t kRowBytes = kKeys * sizeof(Element), kLine = kRowBytes < 128 ? 128 : kRowBytes;
+    constexpr uint32_t kRowBytes = kKeys * sizeof(Element),
+                       kLine = kRowBytes < 128 ? 128 : kRowBytes;
     const uint32_t offset = query * kRowBytes + key * sizeof(Element);
     return offset ^ (offset / kLine * 8 * sizeof(Element) % 128);
   }
@@ -128,8 +137,9 @@ class alignas(128) BiasInbox {
 #pragma unroll
       for (int half = 0; half < tile::kHalves; ++half) {
         const int row = 8 * half, column = 4 * n;
-        const float2 pair = kOfKeys ? float2{ptx::load_float(at(column, row)), ptx::load_float(at(column + 1, row))}
-                                    : ptx::load_floats(at(row, column));
+        const float2 pair =
+            kOfKeys ? float2{ptx::load_float(at(column, row)), ptx::load_float(at(column + 1, row))}
+                    : ptx::load_floats(at(row, column));
         use(effective(pair.x), half, n), use(effective(pair.y), half, n + 1);
       }
     }
@@ -144,7 +154,8 @@ struct DirectBias {
   template <class Element>
   ANYATTN_DEVICE void fetch(const BiasPatch& patch, const core::Problem& p) {
     static_assert(kColumns <= ptx::kLanes);
-    ptx::prefetch_into_l2(patch.at<Element>(min(ptx::lane_index(), patch.queries.size() - 1), 0, p));
+    ptx::prefetch_into_l2(
+        patch.at<Element>(min(ptx::lane_index(), patch.queries.size() - 1), 0, p));
   }
 
   template <class Element, class Use>

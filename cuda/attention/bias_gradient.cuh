@@ -41,7 +41,8 @@ class ChainQueue : public WorkQueue<core::Side::kQueries, kRows> {
   }
 
   ANYATTN_DEVICE Work work(uint32_t ticket, Span sources, const core::Problem& p, int) const {
-    const auto place = ordered_ ? in_chain(ticket / parts_, sources.begin) : Tiles::locate(ticket, p);
+    const auto place =
+        ordered_ ? in_chain(ticket / parts_, sources.begin) : Tiles::locate(ticket, p);
     Work work = Tiles::work(place, {0, 1}, p);
     work.bias_head = (heads_.summed ? 0 : place.head) * parts_ + ticket % parts_;
     return work;
@@ -83,7 +84,8 @@ struct BiasGradient {
   ANYATTN_DEVICE void store(const tile::Accumulator<kColumns>& slopes, const Work& work, Span rows,
                             int first_key, const core::Problem& p) const {
     const int token = folds_rows ? rows.begin - work.rows.begin : rows.begin;
-    const Rows to{p.dbias, {work.batch(), token, work.bias_head, rows.size()}, folds_columns ? 0 : first_key};
+    const Rows to{
+        p.dbias, {work.batch(), token, work.bias_head, rows.size()}, folds_columns ? 0 : first_key};
     to.put<T>(slopes, min(kColumns, p.keys - first_key));
   }
 };

@@ -218,7 +218,8 @@ class GeneralScores {
       const uint32_t word = theirs[n];
 #pragma unroll
       for (int half = 0; half < tile::kHalves; ++half) {
-        kept.visible[half] = ptx::shift_in_greater(kept.visible[half], mine[half] * word, terms_.threshold);
+        kept.visible[half] =
+            ptx::shift_in_greater(kept.visible[half], mine[half] * word, terms_.threshold);
       }
     }
     return kept;

@@ -80,7 +80,8 @@ class WorkQueue {
   }
 
   /// The work for as many of `sources` as lie in the first one's sequence, up to `most`.
-  ANYATTN_DEVICE Work work(Place place, Span sources, const core::Problem& p, int most = INT32_MAX) const {
+  ANYATTN_DEVICE Work work(Place place, Span sources, const core::Problem& p,
+                           int most = INT32_MAX) const {
     Work work;
     const uint32_t sharer = kOfKeys ? sources.begin / group_size_ : 0;
     work.batch_outer = place.owner / owners_inner_ + sharer / sharers_inner_;
@@ -91,7 +92,8 @@ class WorkQueue {
       work.row_head = place.head / splits_;
       work.column_heads.begin = work.row_head * group_size_ + in_group;
       work.column_heads.end =
-          work.column_heads.begin + min(min(sources.size(), most), static_cast<int>(group_size_) - in_group);
+          work.column_heads.begin +
+          min(min(sources.size(), most), static_cast<int>(group_size_) - in_group);
     } else {
       work.row_head = place.head;
       work.column_heads.begin = place.head / group_size_;

@@ -105,7 +105,8 @@ class Sight {
     return global(cells_)[uint64_t{row / kCell} * pitch + (flat ? 0 : cell / 32)];
   }
 
-  ANYATTN_DEVICE const uint32_t* bits_at(uint32_t query, uint32_t key, const core::Problem& p) const {
+  ANYATTN_DEVICE const uint32_t* bits_at(uint32_t query, uint32_t key,
+                                         const core::Problem& p) const {
     const auto pitch = static_cast<uint32_t>(p.mask_bits.strides.token);
     return global(bits_) + uint64_t{query} * pitch + (p.mask.strides.column == 0 ? 0 : key / 32);
   }

@@ -36,7 +36,8 @@ class BackwardLoader {
       const auto place = p_.queue.locate(ticket, p_.problem);
       Span sources = p_.queue.sources(place);
       do {
-        const Work& work = push_work<Policy>(works, aligned(p_.queue.work(place, sources, p_.problem, kMostHeads)), p_.problem);
+        const Work& work = push_work<Policy>(
+            works, aligned(p_.queue.work(place, sources, p_.problem, kMostHeads)), p_.problem);
         if (!work.columns.empty()) load(work);
         sources.begin += work.column_heads.size();
       } while (!sources.empty());
@@ -55,7 +56,8 @@ class BackwardLoader {
     const attention::Blocks<Config::kColumns> blocks{work.columns};
     bool first = true;
 #pragma unroll 1
-    for (int block = blocks.count() - 1; block >= 0; block -= 1 + Policy::gap_below(block, work, p_.problem)) {
+    for (int block = blocks.count() - 1; block >= 0;
+         block -= 1 + Policy::gap_below(block, work, p_.problem)) {
 #pragma unroll 1
       for (int head = work.column_heads.begin; head < work.column_heads.end; ++head) {
         const tile::Corner at = work.corner_of_columns(blocks.start_of(block), head);
@@ -160,7 +162,8 @@ class BackwardWarp {
   /// Goes through the tile's steps, a block of one head each, and takes those that this warpgroup
   /// sees. For dQ both take them all.
   ANYATTN_DEVICE void sweep(const Work& work) {
-    const int heads = Config::kOfKeys && !Policy::kGeneral ? ptx::uniform(work.column_heads.size()) : 1;
+    const int heads =
+        Config::kOfKeys && !Policy::kGeneral ? ptx::uniform(work.column_heads.size()) : 1;
     const auto [mine, before, after] =
         kAddsDq ? Share{{0, ptx::uniform(Blocks{work.columns}.count())}, 0, 0}
                 : share_of<Config>(work, group(), p_.problem);
@@ -168,8 +171,8 @@ class BackwardWarp {
     pass_over(before * heads);
     if (!kAddsDq && mine.empty()) return;
     if (Policy::kGeneral && !kAddsDq && p_.problem.bias.present) Config::Outbox::drain();
-    Policy policy(p_.problem, p_.policy, work, work.live_share(warp_, tile::kWarpRows), mine.end - 1,
-                  shared_.own[warp_].policy);
+    Policy policy(p_.problem, p_.policy, work, work.live_share(warp_, tile::kWarpRows),
+                  mine.end - 1, shared_.own[warp_].policy);
     const auto& rows = rows_.wait();
     if constexpr (Config::kRowsInRegisters) {
       RowFragments fragments;
@@ -192,7 +195,8 @@ class BackwardWarp {
   }
 
   template <class Rows>
-  ANYATTN_DEVICE void attend(const Work& work, Span blocks, int heads, const Rows& rows, Policy& policy) {
+  ANYATTN_DEVICE void attend(const Work& work, Span blocks, int heads, const Rows& rows,
+                             Policy& policy) {
     Scores scores, slopes;
     Operand p, ds;
     const Span plain = plain_blocks(work);
@@ -211,6 +215,7 @@ class BackwardWarp {
       if constexpr (kSlopes) {
         policy.undrop(slopes);
         attention::centre(slopes, statistics);
+        if (Policy::kGeneral) __syncwarp();  // or the lses are loaded with the deltas, and held
         policy.add_terms(scores, slopes);
       } else {
         policy.add_terms(scores);
@@ -314,14 +319,12 @@ class BackwardWarp {
   ANYATTN_DEVICE Mask band_mask(const Work& work, int block) const {
     const core::Band band = work.band;
     const uint32_t first = work.share(warp_, tile::kWarpRows).begin;
-    return Mask::of_spans(
-        Blocks{work.columns}.start_of(block), [&](int row) {
-          const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
-          const Span seen = band.seen_by(index);
-          return Span{seen.begin, (index == first + row) & (index >= band.rows().begin)
-                                      ? seen.end
-                                      : seen.begin};
-        });
+    return Mask::of_spans(Blocks{work.columns}.start_of(block), [&](int row) {
+      const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
+      const Span seen = band.seen_by(index);
+      return Span{seen.begin,
+                  (index == first + row) & (index >= band.rows().begin) ? seen.end : seen.begin};
+    });
   }
 
   /// Zeroes dS as well as P, since padding may have made dP or delta NaN.
@@ -332,7 +335,8 @@ class BackwardWarp {
 
   ANYATTN_DEVICE void store_dbias(const Work& work, int block, const Scores& slopes) const {
     if (!p_.problem.dbias.present) return;
-    p_.dbias.store(slopes, work, work.share(warp_, tile::kWarpRows), Blocks{work.columns}.start_of(block), p_.problem);
+    p_.dbias.store(slopes, work, work.share(warp_, tile::kWarpRows),
+                   Blocks{work.columns}.start_of(block), p_.problem);
     __syncwarp();
   }
 
@@ -345,7 +349,8 @@ class BackwardWarp {
     const core::Operand& d_scored = Config::kOfKeys ? problem.dk : problem.dq;
     if (kSlopes && d_scored.present) {
       d_scored_.scale_rows({p_.scale, p_.scale});
-      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at,shared_.own[warp_].box);
+      p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at,
+                                        shared_.own[warp_].box);
     }
     if (kValues && problem.dv.present) {
       if constexpr (Policy::kGeneral) dv_.scale_rows({p_.policy.gain, p_.policy.gain});
@@ -365,16 +370,17 @@ class BackwardWarp {
   tile::Accumulator<Config::kValueDim>& dv_;
 };
 
-template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape, Scoring kScoring>
-ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape, kScoring>::load(const Params& p,
-                                                                           Shared& shared) {
+template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape,
+          Scoring kScoring>
+ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape, kScoring>::load(
+    const Params& p, Shared& shared) {
   BackwardLoader<Backward>(p, shared).run();
 }
 
-template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape, Scoring kScoring>
-ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape, kScoring>::compute(const Params& p,
-                                                                              Shared& shared,
-                                                                              int warp) {
+template <class T, int kDim, int kValueDim, Gradients kGradients, BackwardShape kShape,
+          Scoring kScoring>
+ANYATTN_DEVICE void Backward<T, kDim, kValueDim, kGradients, kShape, kScoring>::compute(
+    const Params& p, Shared& shared, int warp) {
   tile::Accumulator<kDim> d_scored;
   tile::Accumulator<kValueDim> dv;
   BackwardWarp<Backward>(p, shared, warp, d_scored, dv).run();

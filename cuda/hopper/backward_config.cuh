@@ -62,11 +62,13 @@ struct Backward {
 
   using Bias = std::conditional_t<
       kAddsDq, attention::NoBias,
-      std::conditional_t<Outbox::kExists, attention::BiasInbox<T, kSide, kColumns>, attention::DirectBias<kSide, kColumns>>>;
+      std::conditional_t<Outbox::kExists, attention::BiasInbox<T, kSide, kColumns>,
+                         attention::DirectBias<kSide, kColumns>>>;
   using Policy = PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
   using Work = typename Policy::Work;
   static constexpr bool kMakesDbias = Policy::kGeneral && !kOfKeys;
-  using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>, attention::WorkQueue<kSide, kRows>>;
+  using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>,
+                                   attention::WorkQueue<kSide, kRows>>;
 
   static constexpr int kSlopeStages = 2, kDqPieces = kShape.dq_pieces;
   /// The loader is never more than kStages + kSlopeStages steps ahead of the oldest dQ.
@@ -90,13 +92,14 @@ struct Backward {
     ColumnTiles columns[kStages];
     Own own[kMathWarps];
     std::conditional_t<kAddsDq, SlopeTile, std::byte> slopes[kSlopeStages];
-    DqBlock dq_blocks[kAddsDq ? kDqSteps : 1];                 ///< Where each step's dQ goes
+    DqBlock dq_blocks[kAddsDq ? kDqSteps : 1];  ///< Where each step's dQ goes
     Work work[kWorkStages];
     tile::RingBarriers<kWorkStages> work_barriers;
     tile::RingBarriers<kRowStages> row_barriers[kGroups];
     tile::RingBarriers<kStages> column_barriers;
     tile::RingBarriers<kSlopeStages> slope_barriers;
-    StatisticsTile statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
+    StatisticsTile
+        statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
 
     ANYATTN_DEVICE void init() {
       for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
@@ -131,7 +134,8 @@ struct Backward {
     Destination<T, Outbox> d_scored{kOfKeys ? problem.dk : problem.dq, problem.dim};
     Destination<T, Outbox> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};
 
-    explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch), dbias(launch) {}
+    explicit Params(const core::Launch& launch)
+        : problem(launch.problem), queue(launch), dbias(launch) {}
   };
 
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);

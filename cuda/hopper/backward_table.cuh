@@ -73,7 +73,8 @@ constexpr core::Kernel one_sweep() {
       kScoring == kPlain ? "hopper_backward_atomic" : "hopper_backward_atomic_general");
 }
 
-template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, BackwardShape kK, BackwardShape... kV>
+template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, BackwardShape kK,
+          BackwardShape... kV>
 constexpr core::Kernel sweeps() {
   constexpr Gradients kWithK = sizeof...(kV) == 0 ? Gradients::kKV : Gradients::kK;
   return row_of_sweeps<Backward<T, kDim, kValueDim, Gradients::kQ, kQ, kScoring>,
@@ -106,7 +107,9 @@ constexpr core::Kernel kBackwardKernels[] = {
 
 template <class T>
 constexpr core::Kernel kGeneralBackwardKernels[] = {
+    one_sweep<T, kGeneral,  32,   S{2, 128, 4, 2, 1, false, 4}>(),
     sweeps<T, kGeneral,  32,  32, S{3,  64, 4, 2, 1, true }, S{2,  64, 4, 2, 1, true }>(),
+    one_sweep<T, kGeneral,  64,   S{2, 128, 3, 1, 1, false, 6}>(),
     sweeps<T, kGeneral,  64,  64, S{3,  64, 4, 1, 1, false}, S{2,  64, 4, 1, 1, true }>(),
     one_sweep<T, kGeneral, 128,   S{2,  64, 3, 1, 1, false, 6}>(),
     sweeps<T, kGeneral, 128, 128, S{2,  64, 3, 1, 2, false}, S{2,  64, 3, 1, 1, false}>(),

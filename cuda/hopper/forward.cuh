@@ -122,8 +122,8 @@ class ForwardWarp {
   }
 
   template <class Q>
-  ANYATTN_DEVICE void attend(const Work& work, Span blocks, const Q& q, Policy& policy, Softmax& softmax,
-                             Output& out) {
+  ANYATTN_DEVICE void attend(const Work& work, Span blocks, const Q& q, Policy& policy,
+                             Softmax& softmax, Output& out) {
     Scores scores;
     typename Softmax::Weights weights;
     const Span plain = plain_blocks(work);
@@ -206,7 +206,8 @@ class ForwardWarp {
       sink = attention::real_of(problem.sinks, problem.sinks_for(work.batch()), work.row_head);
       totals.add_sink(sink);
     }
-    if constexpr (Policy::kGeneral) totals.inverse[0] *= p_.policy.gain, totals.inverse[1] *= p_.policy.gain;
+    if constexpr (Policy::kGeneral)
+      totals.inverse[0] *= p_.policy.gain, totals.inverse[1] *= p_.policy.gain;
     out.scale_rows(totals.inverse);
     if (const int live = work.band.rows().end - mine.begin; ptx::uniform(live < mine.size())) {
       out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });

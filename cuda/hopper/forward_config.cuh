@@ -32,7 +32,8 @@ struct Forward {
   using KTile = tile::SharedTile<T, kColumns, kDim>;
   using VTile = tile::SharedTile<T, kColumns, kValueDim>;
   using Outbox = tile::Outbox<T, VTile::kPanelColumns, kShape.out_slots>;
-  using Policy = PolicyFor<kShape.scoring, T, kSide, kRows, kColumns, attention::BiasInbox<T, kSide, kColumns>>;
+  using Policy = PolicyFor<kShape.scoring, T, kSide, kRows, kColumns,
+                           attention::BiasInbox<T, kSide, kColumns>>;
   using Work = typename Policy::Work;
 
   /// A warp's own memory: for the policy during a sweep, and for the results after it.

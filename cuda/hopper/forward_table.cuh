@@ -16,7 +16,9 @@ void launch_forward(const core::Launch& launch) {
 template <class T, ForwardShape kShape>
 constexpr core::Kernel forward_row(double speed = 1) {
   using Config = Forward<T, kShape>;
-  core::Kernel row = table_row<Config>(Config::Policy::kGeneral ? "hopper_forward_general" : "hopper_forward", launch_forward<Config>);
+  core::Kernel row =
+      table_row<Config>(Config::Policy::kGeneral ? "hopper_forward_general" : "hopper_forward",
+                        launch_forward<Config>);
   row.speed = speed;
   return row;
 }

@@ -54,10 +54,12 @@ ANYATTN_DEVICE Share share_of(const typename Config::Policy::Work& work, int gro
   const int count = ptx::uniform(blocks.count());
   if (ptx::uniform(seen.empty())) {
     int sent = 0;
-    for (int block = count - 1; block >= 0; block -= 1 + Policy::gap_below(block, work, problem)) ++sent;
+    for (int block = count - 1; block >= 0; block -= 1 + Policy::gap_below(block, work, problem))
+      ++sent;
     return {{}, ptx::uniform(sent), 0};
   }
-  const Span mine = Policy::has_gaps(problem) ? Span{0, count} : attention::uniform(blocks.touching(seen));
+  const Span mine =
+      Policy::has_gaps(problem) ? Span{0, count} : attention::uniform(blocks.touching(seen));
   return {mine, count - mine.end, mine.begin};
 }
 

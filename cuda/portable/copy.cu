@@ -29,7 +29,9 @@ struct Widen {
   __device__ void operator()(const Chunk& at) const {
     const int64_t row = copy.from.offset(at.batch, at.token, at.head);
     const auto value = [&](int64_t column) {
-      return column < copy.extents.column ? attention::real_at(copy.from, row + column * copy.from.strides.column) : 0;
+      return column < copy.extents.column
+                 ? attention::real_at(copy.from, row + column * copy.from.strides.column)
+                 : 0;
     };
     float* to = copy.to.row_of<float>(at.batch, at.token, at.head);
 #pragma unroll
@@ -79,11 +81,13 @@ struct Fold {
   __device__ void operator()(const Chunk& at) const {
     const core::Extents& terms = copy.terms;
     float sum = 0;
-    for (uint32_t i = ptx::lane_index(); i < terms.head * terms.token * terms.column; i += ptx::kLanes) {
+    for (uint32_t i = ptx::lane_index(); i < terms.head * terms.token * terms.column;
+         i += ptx::kLanes) {
       uint32_t index = i;
       const int64_t across = take(index, terms.column), down = take(index, terms.token);
-      sum += copy.from.row_of<const float>(at.batch, at.token * terms.token + down,
-                                           at.head * terms.head + index)[at.column * terms.column + across];
+      sum += copy.from.row_of<const float>(
+          at.batch, at.token * terms.token + down,
+          at.head * terms.head + index)[at.column * terms.column + across];
     }
     for (int step = 1; step < ptx::kLanes; step *= 2) sum += ptx::shuffle_xor(sum, step);
     if (ptx::lane_index() == 0)

@@ -35,21 +35,24 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t head = i % p.heads;
     const core::Batch owner = owners.at(i / p.heads);
     float sum = 0;
-    for (int64_t sharer = threadIdx.x / team; sharer < sharers.product(); sharer += kThreads / team) {
+    for (int64_t sharer = threadIdx.x / team; sharer < sharers.product();
+         sharer += kThreads / team) {
       const core::Batch at = owner + sharers.at(sharer);
       const core::Sequence sequence = p.sequence(core::Side::kQueries, at);
       const float sink = attention::real_of(p.sinks, at, head);
       for (uint32_t query = threadIdx.x % team; query < sequence.band.rows().end; query += team) {
         const int64_t token = sequence.rows.first + query;
         const float lse = *p.lse.row_of<const float>(at, token, head);
-        const auto* mine = reinterpret_cast<const attention::Statistics*>(p.statistics.row_of<float>(at, token, head));
+        const auto* mine = reinterpret_cast<const attention::Statistics*>(
+            p.statistics.row_of<float>(at, token, head));
         if (lse != -INFINITY) sum -= __expf(ptx::min_or_nan(sink - lse, 0)) * mine->delta[0];
       }
     }
     sum = sum_over_block(sum);
     if (threadIdx.x != 0) continue;
     if (p.dsinks.accumulates) sum += attention::real_of(p.dsinks, owner, head);
-    attention::with_type(p.dsinks.dtype, [&]<class T>(T) { *p.dsinks.row_of<T>(owner, 0, head) = sum; });
+    attention::with_type(p.dsinks.dtype,
+                         [&]<class T>(T) { *p.dsinks.row_of<T>(owner, 0, head) = sum; });
   }
 }
 
@@ -58,10 +61,13 @@ __global__ void __launch_bounds__(kThreads)
 void compute_dsinks(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
   if (!p.dsinks.present) return;
-  const int64_t sequences = p.packed(core::Side::kQueries) ? std::max<int64_t>(p.batch.inner, 1) : 1;
+  const int64_t sequences =
+      p.packed(core::Side::kQueries) ? std::max<int64_t>(p.batch.inner, 1) : 1;
   const auto team = std::bit_ceil<uint32_t>(std::min<int64_t>(p.queries / sequences, kThreads));
-  const int64_t blocks = core::clamp<int64_t>(p.extents_of(p.dsinks).batch.product() * p.heads, 1, 1 << 20);
-  runtime::launch<sum_dsinks>({launch.device, launch.context.stream, static_cast<int>(blocks), kThreads}, p, team);
+  const int64_t blocks =
+      core::clamp<int64_t>(p.extents_of(p.dsinks).batch.product() * p.heads, 1, 1 << 20);
+  runtime::launch<sum_dsinks>(
+      {launch.device, launch.context.stream, static_cast<int>(blocks), kThreads}, p, team);
 }
 
 }  // namespace anyattn::portable

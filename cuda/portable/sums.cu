@@ -60,7 +60,8 @@ void clear_dq_sums(const core::Launch& launch) {
 }
 
 void finish_dq(const core::Launch& launch) {
-  attention::with_half_type(launch.problem.dq.dtype, [&]<class T>(T) { scale_and_round<T>(launch); });
+  attention::with_half_type(launch.problem.dq.dtype,
+                            [&]<class T>(T) { scale_and_round<T>(launch); });
 }
 
 }  // namespace anyattn::portable

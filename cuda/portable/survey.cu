@@ -24,11 +24,12 @@ struct PackMask {
     const int count = keys == 1 ? 32 : core::clamp<int64_t>(keys - 32 * word, 0, 32);
     const uint32_t existing = (uint64_t{1} << count) - 1;
     uint32_t shown = 0, hidden = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int row = ptx::lane_index() / kWords; row < kCell; row += kRowsAtOnce) {
       const int64_t query = at.token * kCell + row;
       if (query >= queries) break;
-      const uint32_t packed = pack(mask.row_of<const uint8_t>(at.batch, query, at.head), word, count);
+      const uint32_t packed =
+          pack(mask.row_of<const uint8_t>(at.batch, query, at.head), word, count);
       bits.row_of<uint32_t>(at.batch, query, at.head)[word] = packed;
       shown |= packed, hidden |= ~packed & existing;
     }
@@ -39,8 +40,10 @@ struct PackMask {
     const uint32_t its_lanes = 0x33333333U << 2 * ptx::lane_index();
     const auto mark = [&](const core::Operand& cells, int64_t row, int64_t column, bool flat) {
       const uint64_t bit = flat ? UINT32_MAX : 1U << column % 32;
-      auto* words = reinterpret_cast<unsigned long long*>(cells.row_of<int32_t>(at.batch, row, at.head));
-      atomicOr(words + column / 32, (showing & its_lanes ? bit : 0) | (hiding & its_lanes ? bit << 32 : 0));
+      auto* words =
+          reinterpret_cast<unsigned long long*>(cells.row_of<int32_t>(at.batch, row, at.head));
+      atomicOr(words + column / 32,
+               (showing & its_lanes ? bit : 0) | (hiding & its_lanes ? bit << 32 : 0));
     };
     mark(query_cells, at.token, cell, keys == 1);
     if (key_cells.present) mark(key_cells, cell, at.token, queries == 1);
@@ -59,7 +62,8 @@ struct PackMask {
       return packed;
     }
 #pragma unroll 8
-    for (int i = 0; i < count; ++i) packed |= uint32_t{row[(32 * word + i) * mask.strides.column] != 0} << i;
+    for (int i = 0; i < count; ++i)
+      packed |= uint32_t{row[(32 * word + i) * mask.strides.column] != 0} << i;
     return packed;
   }
 };
@@ -83,9 +87,11 @@ struct OutlineRanges {
       };
       any = any | theirs(any), all = all & theirs(all);
     }
-    if (ptx::lane_index() == 0) survey_of<attention::Outline>(p.outlines, at.batch)[at.token] = {any, all};
+    if (ptx::lane_index() == 0)
+      survey_of<attention::Outline>(p.outlines, at.batch)[at.token] = {any, all};
     if (!p.key_hulls.present || any.empty()) return;
-    for (uint32_t cell = any.begin / kCell + ptx::lane_index(); cell <= (any.end - 1) / kCell; cell += ptx::kLanes)
+    for (uint32_t cell = any.begin / kCell + ptx::lane_index(); cell <= (any.end - 1) / kCell;
+         cell += ptx::kLanes)
       survey_of<attention::Hull>(p.key_hulls, at.batch)[cell].add(queries);
   }
 };
@@ -99,7 +105,8 @@ void survey_masks(const core::Launch& launch) {
     const core::Extents own = p.extents_of(p.mask);
     for_each_warp({own.batch, core::ceil_div<int64_t>(own.token, kCell), own.head,
                    core::ceil_div<int64_t>(own.column, core::Problem::kMaskKeys)},
-launch.device, launch.context,                  PackMask{p.mask, p.mask_bits, p.query_cells, p.key_cells, own.token, own.column,
+                  launch.device, launch.context,
+                  PackMask{p.mask, p.mask_bits, p.query_cells, p.key_cells, own.token, own.column,
                            p.mask.fits_tensor_map(own.column)});
   }
   if (p.has_key_range()) {

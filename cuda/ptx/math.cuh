@@ -30,7 +30,9 @@ ANYATTN_DEVICE float tanh(float x) {
 
 /// 2 * bits + (x > limit), through the carry flag.
 ANYATTN_DEVICE uint32_t shift_in_greater(uint32_t bits, uint32_t x, uint32_t limit) {
-  asm("{.reg .u32 t; add.cc.u32 t, %1, %2; addc.u32 %0, %0, %0;}" : "+r"(bits) : "r"(x), "r"(~limit));
+  asm("{.reg .u32 t; add.cc.u32 t, %1, %2; addc.u32 %0, %0, %0;}"
+      : "+r"(bits)
+      : "r"(x), "r"(~limit));
   return bits;
 }
 

@@ -114,7 +114,9 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             if any(is_array(x) for x in _sequence(name, value, 4, "(batch, head, query, key)")):
                 arrays[name] = value
             else:
-                settings |= {n: _integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)}
+                settings |= {
+                    n: _integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)
+                }
         elif name == "window":
             settings |= _window(value)
         elif name in _HINTS:
@@ -163,7 +165,11 @@ def _number(name: str, value: Any) -> float:
     if not isinstance(value, (bool, str, bytes)) and not getattr(value, "requires_grad", False):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # traced, or not one number
             return float(value)
-    advice = "For a learned or traced one, multiply q by it" if name == "scale" else "It cannot be learned or traced"
+    advice = (
+        "For a learned or traced one, multiply q by it"
+        if name == "scale"
+        else "It cannot be learned or traced"
+    )
     raise _wrong_type(name, value, f"a number. {advice}")
 
 
@@ -203,14 +209,20 @@ def _window(value: object) -> dict[str, int]:
 def _key_range(value: object) -> dict[str, Any]:
     pair = _sequence("key_range", value, 2, "a pair (start, end), with None for no limit")
     return {
-        f"key_range_{side}": x if is_array(x) or isinstance(x, (list, tuple)) else _integer(f"key_range's {side}", x)
+        f"key_range_{side}": x
+        if is_array(x) or isinstance(x, (list, tuple))
+        else _integer(f"key_range's {side}", x)
         for side, x in zip(("start", "end"), pair, strict=True)
         if x is not None
     }
 
 
 def _array(name: str, value: object) -> object:
-    if isinstance(value, np.ndarray) or is_array(value) or (name in REALS and isinstance(value, (list, tuple))):
+    if (
+        isinstance(value, np.ndarray)
+        or is_array(value)
+        or (name in REALS and isinstance(value, (list, tuple)))
+    ):
         return value
     raise TypeError(f"attention: {name} is a {type(value).__name__}; it must be an array.")
 
@@ -218,7 +230,10 @@ def _array(name: str, value: object) -> object:
 def _seed(value: Any) -> int:
     """Return it as a signed integer of the same 64 bits."""
     if isinstance(value, (list, tuple)):
-        high, low = (_integer("seed", x) % 2**32 for x in _sequence("seed", value, 2, "an integer or two words"))
+        high, low = (
+            _integer("seed", x) % 2**32
+            for x in _sequence("seed", value, 2, "an integer or two words")
+        )
         value = high * 2**32 + low
     if isinstance(value, (int, np.uint64)) and 2**63 <= value < 2**64:
         value = int(value) - 2**64

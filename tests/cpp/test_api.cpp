@@ -11,6 +11,10 @@
 namespace anyattn::testing {
 namespace {
 
+double sum_of(Array& x) {
+  return std::accumulate(x.values<float>().begin(), x.values<float>().end(), 0.0);
+}
+
 /// With v all ones, a row's output is 1 if it sees a key and else 0.
 template <class Element>
 void check_ragged(DLDataType dtype, Element one, int64_t queries, int64_t keys, int64_t dim) {
@@ -47,6 +51,64 @@ void kernels_stay_within_ragged_tensors() {
   unsetenv("ANYATTN_TARGET");
 }
 
+/// With dlse all ones and dout zeros, each row's dbias and dsink add up to 1.
+void check_every_option(const std::vector<int64_t>& bias_shape) {
+  Array q({2, 301, 4, 19}), k({2, 403, 2, 19}), out({2, 301, 4, 19}), lse({2, 4, 301});
+  Array dout({2, 301, 4, 19}), dlse({2, 4, 301}), dq({2, 301, 4, 19});
+  Array bias(bias_shape), dbias(bias_shape), sinks({4}), dsinks({4}), slopes({2, 4});
+  Array mask({301, 403}, {kDLBool, 8, 1}), ends({301}, {kDLInt, 32, 1});
+  for (Array* input : {&q, &k, &dlse, &bias, &sinks}) input->allocate(1.F);
+  for (Array* result : {&out, &lse, &dq, &dbias, &dsinks}) result->allocate(NAN);
+  dout.allocate(0.F), slopes.allocate(0.01F), mask.allocate(true), ends.allocate(int32_t{});
+  std::iota(ends.values<int32_t>().begin(), ends.values<int32_t>().end(), 150);
+  mask.values<bool>().back() = false;
+  const Options options{.chunk = 250,
+                        .key_range = {.end = &ends.tensor},
+                        .bias = &bias.tensor,
+                        .mask = &mask.tensor,
+                        .softcap = 2,
+                        .alibi_slopes = &slopes.tensor,
+                        .sinks = &sinks.tensor,
+                        .dropout = 0.1,
+                        .seed = 7,
+                        .dropout_offset = DropoutOffset{.key = 5}};
+  const Forward forward{&q.tensor, &k.tensor, &k.tensor, &out.tensor, &lse.tensor, options};
+  const Backward backward{.dout = &dout.tensor,
+                          .q = &q.tensor,
+                          .k = &k.tensor,
+                          .v = &k.tensor,
+                          .out = &out.tensor,
+                          .lse = &lse.tensor,
+                          .dlse = &dlse.tensor,
+                          .dq = &dq.tensor,
+                          .options = options,
+                          .dbias = &dbias.tensor,
+                          .dsinks = &dsinks.tensor};
+  run(plan(forward), forward);
+  run(plan(backward), backward);
+  check(std::abs(sum_of(dbias) + sum_of(dsinks) - 2 * 4 * 301) < 0.1);
+  const GradientLayouts layouts = output_layouts(backward);
+  const auto& [of_q, of_k, of_v] = layouts;
+  check(of_q.shape[1] == 301 && of_k.shape == of_v.shape);
+  check(layouts.dbias && layouts.dbias->shape == bias_shape);
+}
+
+void every_option_stays_within_its_tensors() {
+  for (const auto& shape : {std::vector<int64_t>{2, 4, 301, 403}, {403}, {4, 301, 1}, {}})
+    check_every_option(shape);
+  const Array x({1, 1, 8});
+  check_throws<ValueError>("the options have no bias", [&] {
+    const Array lse({1, 1});
+    plan(Backward{.dout = &x.tensor,
+                  .q = &x.tensor,
+                  .k = &x.tensor,
+                  .v = &x.tensor,
+                  .out = &x.tensor,
+                  .lse = &lse.tensor,
+                  .dbias = &lse.tensor});
+  });
+}
+
 /// With dout all ones, dv's column sums count the queries that see a key.
 void check_packed_gradients(int64_t heads, int threads) {
   Array q({301, heads, 19}), k({230, 1, 19}), out({301, heads, 19}), lse({heads, 301});
@@ -64,11 +126,8 @@ void check_packed_gradients(int64_t heads, int threads) {
                           nullptr,   &dq.tensor, &dk.tensor, &dv.tensor, options};
   run(plan(forward), forward, {.threads = threads});
   run(plan(backward), backward, {.threads = threads});
-  const auto sum = [](Array& x) {
-    return std::reduce(x.values<float>().begin(), x.values<float>().end(), 0.0);
-  };
-  check(std::abs(sum(dv) / static_cast<double>(19 * heads) - 202) < 1e-2);
-  check(std::abs(sum(dq)) < 0.1 && std::abs(sum(dk)) < 0.1);
+  check(std::abs(sum_of(dv) / static_cast<double>(19 * heads) - 202) < 1e-2);
+  check(std::abs(sum_of(dq)) < 0.1 && std::abs(sum_of(dk)) < 0.1);
 }
 
 void the_backward_pass_stays_within_packed_tensors() {
@@ -141,5 +200,6 @@ int main() {
   using namespace anyattn::testing;
   return run_all({kernels_stay_within_ragged_tensors, the_backward_pass_stays_within_packed_tensors,
                   a_plan_needs_no_memory_and_serves_like_calls_only, malformed_tensors_are_refused,
-                  a_device_without_kernels_is_named, cancel_is_polled_on_the_calling_thread});
+                  every_option_stays_within_its_tensors, a_device_without_kernels_is_named,
+                  cancel_is_polled_on_the_calling_thread});
 }

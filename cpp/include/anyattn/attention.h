@@ -230,4 +230,5 @@ class ANYATTN_API Plan {
 template <>
 struct std::tuple_size<anyattn::GradientLayouts> : std::integral_constant<size_t, 3> {};
 template <size_t kIndex>
-struct std::tuple_element<kIndex, anyattn::GradientLayouts> : std::type_identity<anyattn::Layout> {};
+struct std::tuple_element<kIndex, anyattn::GradientLayouts> : std::type_identity<anyattn::Layout> {
+};

@@ -58,7 +58,13 @@ class Case:
             (self.queries or length) * (self.window or (length / 2 if self.causal else length))
             for length in self.packed or [self.length]
         )
-        scores /= DOCUMENTS if self.scores == "documents" else BLOCK_PERIOD if self.scores == "blocks" else 1
+        scores /= (
+            DOCUMENTS
+            if self.scores == "documents"
+            else BLOCK_PERIOD
+            if self.scores == "blocks"
+            else 1
+        )
         return (
             4 * self.batch * self.heads * scores * self.dim * _FORWARD_PASSES_OF_WORK[self.passes]
         )

@@ -36,7 +36,9 @@ def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, resu
         want = np.einsum("ij,jd->id", weights, v)
         if arriving:
             dout = arriving[0][rows]
-            slopes = weights * (np.einsum("id,jd->ij", dout, v) - (dout * want).sum(-1, keepdims=True))
+            slopes = weights * (
+                np.einsum("id,jd->ij", dout, v) - (dout * want).sum(-1, keepdims=True)
+            )
             want = np.einsum("ij,jd->id", slopes * bend, k) * case.dim**-0.5
             if case.scores == "bias gradient":
                 _compare(machine.to_float64(results[3][end, end, rows.tolist()]), slopes, tolerance)
@@ -54,7 +56,9 @@ def _added(case: Case, machine: Machine, scores: Options, positions: Matrix, end
     keys, rows = np.arange(case.length), positions.tolist()
     lag, offsets = positions[:, None] - keys, case.offsets
     hidden = (lag < 0) & case.causal | (lag > (case.window or case.length))
-    hidden |= np.searchsorted(offsets, positions[:, None], "right") != np.searchsorted(offsets, keys, "right")
+    hidden |= np.searchsorted(offsets, positions[:, None], "right") != np.searchsorted(
+        offsets, keys, "right"
+    )
     if "mask" in scores:
         hidden |= machine.to_float64(scores["mask"][rows]) == 0
     if "key_range" in scores:

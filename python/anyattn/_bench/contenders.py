@@ -34,7 +34,9 @@ def _ours(scores: Options, case: Case, q: Any, k: Any, v: Any, dout: Any = None)
     if dout is None:
         return functools.partial(attention, q, k, v, **options)
     if hasattr(q, "requires_grad"):
-        return _through_autograd(case, functools.partial(attention, **options), q, k, v, dout, scores=scores)
+        return _through_autograd(
+            case, functools.partial(attention, **options), q, k, v, dout, scores=scores
+        )
     return lambda: attention_backward(
         dout, q, k, v, *attention(q, k, v, return_lse=True, **options), **options
     )[:3]
@@ -46,7 +48,9 @@ def _offsets(case: Case, like: Any) -> Any:
     return torch.tensor(case.offsets, dtype=torch.int32, device=like.device)
 
 
-def _through_autograd(case: Case, forward: Callable[..., Any], *inputs: Any, scores: Options | None = None) -> Thunk:
+def _through_autograd(
+    case: Case, forward: Callable[..., Any], *inputs: Any, scores: Options | None = None
+) -> Thunk:
     import torch
 
     *given, dout = inputs
@@ -96,11 +100,19 @@ def _flex(scores: Options, case: Case, *inputs: Any) -> Thunk:
         return x - scores["alibi_slopes"][h] * (i - j).abs()
 
     def keeps(b: Any, h: Any, i: Any, j: Any) -> Any:
-        return scores["mask"][i, j] if "mask" in scores else (scores["key_range"][0][i] <= j) & (j <= i)
+        return (
+            scores["mask"][i, j]
+            if "mask" in scores
+            else (scores["key_range"][0][i] <= j) & (j <= i)
+        )
 
     options: Options = {"score_mod": change}
     if case.scores in ("documents", "blocks"):
-        options = {"block_mask": create_block_mask(keeps, None, None, case.length, case.length, inputs[0].device)}
+        options = {
+            "block_mask": create_block_mask(
+                keeps, None, None, case.length, case.length, inputs[0].device
+            )
+        }
     torch.compiler.reset()  # past a few recompilations it would run uncompiled
     torch._functorch.config.donated_buffer = False  # the backward pass runs many times
     compiled = torch.compile(flex_attention, dynamic=False)

@@ -63,7 +63,9 @@ def _differentiable(call: Call) -> Arrays:
 
     def backward(residuals: tuple[Arrays, Any], arriving: Arrays) -> tuple[Arrays]:
         saved, wanted = residuals
-        gradients = tuple(f"d{n}" for n, on in zip(DIFFERENTIABLE, wanted.shape[1:], strict=True) if on)
+        gradients = tuple(
+            f"d{n}" for n, on in zip(DIFFERENTIABLE, wanted.shape[1:], strict=True) if on
+        )
         given = {f"d{n}": x for n, x in arriving.items() if not isinstance(x, SymbolicZero)}
         arrays = {"dout": jax.numpy.zeros_like(saved["out"])} | saved | given
         results = _launch(Call(arrays, outline.settings, gradients)) if gradients else {}
@@ -86,7 +88,9 @@ class Jax(Framework):
     name = "JAX"
 
     def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
-        if isinstance(values, (list, tuple)) and any(isinstance(x, jax.core.Tracer) for x in values):
+        if isinstance(values, (list, tuple)) and any(
+            isinstance(x, jax.core.Tracer) for x in values
+        ):
             return jax.numpy.asarray(values)
         wide = from_list(name, values)
         narrowed = wide.astype(jax.dtypes.canonicalize_dtype(wide.dtype))

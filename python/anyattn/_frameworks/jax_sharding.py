@@ -34,7 +34,9 @@ def _label_axes(call: Call) -> dict[str, Labels]:
     key_heads = _HEADS if arrays["k"].shape[-2] == heads else _KEY_HEADS
 
     # Dropout's offset can place a shard only if the numbers of its sequences form one run.
-    splittable = 0 if mapping.is_packed(call) else _first_numbered(call) + 1 if call.drops else len(batch)
+    splittable = (
+        0 if mapping.is_packed(call) else _first_numbered(call) + 1 if call.drops else len(batch)
+    )
     leading = [(f"b{axis}" if axis < splittable else None, size) for axis, size in enumerate(batch)]
 
     def labels(name: str, shape: tuple[int, ...]) -> Labels:
@@ -50,7 +52,10 @@ def _label_axes(call: Call) -> dict[str, Labels]:
         else:
             axes += [(None, 0), (key_heads if name in _KEY_SIDE else _HEADS, shape[-2]), (None, 0)]
         axes = ([(None, 0)] * len(shape) + axes)[-len(shape) :]
-        return [label if size == whole else None for (label, whole), size in zip(axes, shape, strict=True)]
+        return [
+            label if size == whole else None
+            for (label, whole), size in zip(axes, shape, strict=True)
+        ]
 
     return {name: labels(name, x.shape) for name, x in arrays.items()}
 
@@ -100,8 +105,12 @@ def _with_shards_offset(call: Call, split: Split) -> Call:
         return jax.lax.axis_index(split[label]) * each if split.get(label) else 0
 
     settings = dict(call.settings)
-    given = call.arrays.get("dropout_offset", jax.numpy.asarray([settings.pop(n, 0) for n in DROPOUT_OFFSETS]))
-    mine = jax.numpy.asarray([before(f"b{first}", math.prod(batch[first:])), before(_HEADS, heads), 0, 0])
+    given = call.arrays.get(
+        "dropout_offset", jax.numpy.asarray([settings.pop(n, 0) for n in DROPOUT_OFFSETS])
+    )
+    mine = jax.numpy.asarray(
+        [before(f"b{first}", math.prod(batch[first:])), before(_HEADS, heads), 0, 0]
+    )
     return call._replace(arrays=call.arrays | {"dropout_offset": given + mine}, settings=settings)
 
 
@@ -169,8 +178,9 @@ def _partitioned(call: Call) -> dict[str, Any]:
     if call.is_backward:
         wanted = {name: NamedSharding(mesh, typed[name[1:]].spec) for name in call.results}
     else:
-        split = _choose_split(labels, call, {name: x.spec for name, x in typed.items()}, mesh)
-        wanted = _shardings(labels, call.results, split, mesh)
+        usual = _label_axes(call._replace(settings=call.settings | {"dropout": 0.0}))
+        split = _choose_split(usual, call, {name: x.spec for name, x in typed.items()}, mesh)
+        wanted = _shardings(usual, call.results, split, mesh)
     automatic = jax.sharding.auto_axes(launch, axes=mesh.explicit_axes, out_sharding=wanted)
     return dict(automatic(call.arrays))
 

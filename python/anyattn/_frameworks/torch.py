@@ -28,7 +28,12 @@ def _autocast(call: Call) -> Call:
 
 
 def _lacks_seed(call: Call) -> bool:
-    return call.drops and not call.is_backward and "seed" not in call.arrays and "seed" not in call.settings
+    return (
+        call.drops
+        and not call.is_backward
+        and "seed" not in call.arrays
+        and "seed" not in call.settings
+    )
 
 
 def _with_fresh_seed(call: Call) -> Call:

@@ -68,7 +68,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
     _save_call(ctx, torch_ops.forward_call(*inputs), output, torch_ops.FORWARD_ARRAYS)
 
 
-def _save_call(ctx: Any, call: Call, output: tuple[Any, Any], inputs: tuple[str | None, ...]) -> None:
+def _save_call(
+    ctx: Any, call: Call, output: tuple[Any, Any], inputs: tuple[str | None, ...]
+) -> None:
     ctx.names, ctx.settings, ctx.inputs = (*call.arrays, "out", "lse"), call.settings, inputs
     ctx.save_for_backward(*call.arrays.values(), *output)
     ctx.set_materialize_grads(False)
@@ -109,7 +111,9 @@ class _Eager(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Call) -> tuple[Any, Any]:
+    def forward(
+        ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Call
+    ) -> tuple[Any, Any]:
         results = TENSORS.run(call._replace(results=("out", "lse")))
         output = results["out"], results["lse"]
         _save_call(ctx, call, output, (*DIFFERENTIABLE, None))

@@ -53,7 +53,11 @@ _OPTION_SCHEMA = ", ".join(f"{kind} {name}=None" for name, kind in _OPTIONS.item
 _FORWARD_INPUTS = ("q", "k", "v")
 _BACKWARD_INPUTS = ("dout", "q", "k", "v", "out", "lse", "dlse")
 # The array that each of the forward operator's arguments is, if it is one.
-FORWARD_ARRAYS = (*_FORWARD_INPUTS, None, *(n if is_array else None for n, is_array in _OPTION_NAMES))
+FORWARD_ARRAYS = (
+    *_FORWARD_INPUTS,
+    None,
+    *(n if is_array else None for n, is_array in _OPTION_NAMES),
+)
 
 
 def flatten(call: Call) -> list[Any]:
@@ -133,7 +137,9 @@ def _mapped(call: Call, axes: dict[str, int], size: int) -> dict[str, Any]:
         rows = [{n: x[i if n in axes else 0] for n, x in arrays.items()} for i in range(size)]
         parts = [dispatch(call._replace(arrays=row)) for row in rows]
         return {name: torch.stack([part[name] for part in parts]) for name in call.results}
-    return mapping.run_batched(call._replace(arrays=arrays), size, TENSORS, torch.broadcast_to, dispatch)
+    return mapping.run_batched(
+        call._replace(arrays=arrays), size, TENSORS, torch.broadcast_to, dispatch
+    )
 
 
 def _define(name: str, schema: str, describe: Callable[..., Call], pack: type) -> Any:
