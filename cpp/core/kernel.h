@@ -101,7 +101,7 @@ struct Copy {
 /// What the core has a platform do besides its kernels. All of it is ordered on the context's
 /// stream.
 struct Memory {
-  /// One term, into aligned, padded rows of `from`'s type or float32. Null where none is needed.
+  /// One term, into aligned, padded rows of float32 or narrower. Null where none is needed.
   void (*gather)(const Copy&, int device, const Context&);
   /// From aligned, padded rows of float32 or wider.
   void (*sum)(const Copy&, int device, const Context&);

@@ -57,35 +57,43 @@ class alignas(128) BiasInbox {
     constexpr uint32_t kPiece = 16 / sizeof(Element), kRowsAtOnce = ptx::kLanes * kPiece / kKeys;
     const int row = ptx::lane_index() * kPiece / kKeys, key = ptx::lane_index() * kPiece % kKeys;
     const auto to = addresses_from<Element>(row, key);
-    const int rows = key < patch.keys.size() ? patch.queries.size() - row : 0;
+    const int rows = key < patch.keys.size() && stand_in<Element>(row, p) == row
+                         ? patch.queries.size() - row
+                         : 0;
+    const int other_rows = p.bias.strides.token == 0 ? 0 : rows;
     const Element* from = patch.at<Element>(row, key, p);
     __syncwarp();
-    if (p.bias.strides.token == 0) {  // every query would ask L2 for the same line
-#pragma unroll
-      for (int i = 0; i < kQueries; i += kRowsAtOnce)
-        ptx::copy_16<true>(to(i, 0), from, key < patch.keys.size());
-      return;
-    }
 #pragma unroll
     for (int i = 0; i < kQueries; i += kRowsAtOnce) {
-      ptx::copy_16<false>(to(i, 0), from, i < rows);
+      ptx::copy_16(to(i, 0), from, i < (i & kLaneBits<Element> ? other_rows : rows));
       from += kRowsAtOnce * p.bias.strides.token;
     }
   }
 
   /// Waits for it, and calls use(bias, half, n) for each of this lane's scores.
   template <class Element, class Use>
-  ANYATTN_DEVICE void read(const BiasPatch&, const core::Problem&, Use use) const {
+  ANYATTN_DEVICE void read(const BiasPatch&, const core::Problem& p, Use use) const {
     ptx::wait_for_copies();
     __syncwarp();
     if constexpr (sizeof(Element) == 2) {
-      read_pairs(use);
+      read_pairs(p, use);
     } else {
-      read_floats(use);
+      read_floats(p, use);
     }
   }
 
  private:
+  /// The bits of a query that depend on which lane reads it.
+  template <class Element>
+  static constexpr int kLaneBits = sizeof(Element) == 2 ? 0b1111 : (kOfKeys ? 0b0110 : 0b0111);
+
+  /// If the rows are alike, all lanes read the same ones. Fetching the others too would have every
+  /// warp on the GPU queue for one line of L2.
+  template <class Element>
+  ANYATTN_DEVICE static int stand_in(int query, const core::Problem& p) {
+    return p.bias.strides.token == 0 ? query & ~kLaneBits<Element> : query;
+  }
+
   /// An element's offset, swizzled so that no read has a bank conflict.
   template <class Element>
   ANYATTN_DEVICE static constexpr uint32_t place(uint32_t query, uint32_t key) {
@@ -108,10 +116,10 @@ class alignas(128) BiasInbox {
   }
 
   template <class Use>
-  ANYATTN_DEVICE void read_pairs(Use use) const {
+  ANYATTN_DEVICE void read_pairs(const core::Problem& p, Use use) const {
     const uint32_t lane = ptx::lane_index();
-    const auto at = kOfKeys ? addresses_from<T>(lane % 8 + lane / 16 * 8, lane & 8)
-                            : addresses_from<T>(lane % 16, lane / 16 * 8);
+    const auto at = kOfKeys ? addresses_from<T>(stand_in<T>(lane % 8 + lane / 16 * 8, p), lane & 8)
+                            : addresses_from<T>(stand_in<T>(lane % 16, p), lane / 16 * 8);
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step) {
       uint32_t block[4];
@@ -129,9 +137,9 @@ class alignas(128) BiasInbox {
   }
 
   template <class Use>
-  ANYATTN_DEVICE void read_floats(Use use) const {
-    const auto at = kOfKeys ? addresses_from<float>(tile::column_of(0), tile::row_of(0))
-                            : addresses_from<float>(tile::row_of(0), tile::column_of(0));
+  ANYATTN_DEVICE void read_floats(const core::Problem& p, Use use) const {
+    const int query = stand_in<float>(kOfKeys ? tile::column_of(0) : tile::row_of(0), p);
+    const auto at = addresses_from<float>(query, kOfKeys ? tile::row_of(0) : tile::column_of(0));
 #pragma unroll
     for (int n = 0; n < kColumns / 4; n += 2) {
 #pragma unroll

@@ -108,11 +108,11 @@ constexpr core::Kernel kBackwardKernels[] = {
 template <class T>
 constexpr core::Kernel kGeneralBackwardKernels[] = {
     one_sweep<T, kGeneral,  32,   S{2, 128, 4, 2, 1, false, 4}>(),
-    sweeps<T, kGeneral,  32,  32, S{3,  64, 4, 2, 1, true }, S{2,  64, 4, 2, 1, true }>(),
+    sweeps<T, kGeneral,  32,  32, S{2, 128, 4, 2, 1, true }, S{3,  64, 4, 2, 1, false}>(),
     one_sweep<T, kGeneral,  64,   S{2, 128, 3, 1, 1, false, 6}>(),
-    sweeps<T, kGeneral,  64,  64, S{3,  64, 4, 1, 1, false}, S{2,  64, 4, 1, 1, true }>(),
+    sweeps<T, kGeneral,  64,  64, S{2, 128, 3, 1, 1, false}, S{2, 128, 3, 1, 1, false}>(),
     one_sweep<T, kGeneral, 128,   S{2,  64, 3, 1, 1, false, 6}>(),
-    sweeps<T, kGeneral, 128, 128, S{2,  64, 3, 1, 2, false}, S{2,  64, 3, 1, 1, false}>(),
+    sweeps<T, kGeneral, 128, 128, S{2,  64, 4, 1, 2, true }, S{2,  64, 3, 1, 1, false}>(),
     sweeps<T, kGeneral, 256, 256, S{2,  32, 3, 1, 0, false}, S{2,  32, 3, 1, 0, false}, S{2, 32, 4, 1, 1, false}>(),
 };
 // clang-format on

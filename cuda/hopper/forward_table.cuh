@@ -46,8 +46,8 @@ constexpr core::Kernel kForwardKernels[] = {
 
 template <class T>
 constexpr core::Kernel kGeneralForwardKernels[] = {
-    forward_row<T, ForwardShape{ 32,  32,     3,  64,     4, 2,  1, true,  kGeneral}>(),
-    forward_row<T, ForwardShape{ 64,  64,     3,  64,     4, 2,  1, false, kGeneral}>(),
+    forward_row<T, ForwardShape{ 32,  32,     3, 128,     4, 2,  1, true,  kGeneral}>(),
+    forward_row<T, ForwardShape{ 64,  64,     3, 128,     3, 1,  1, false, kGeneral}>(),
     forward_row<T, ForwardShape{128, 128,     2, 128,     2, 1,  2, true,  kGeneral}>(),
     forward_row<T, ForwardShape{256, 256,     2,  64,     2, 1,  2, false, kGeneral}>(),
 };

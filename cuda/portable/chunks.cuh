@@ -46,9 +46,10 @@ __device__ int64_t take(Index& index, int64_t extent) {
   return digit;
 }
 
-/// Index is 32 bits wide where that is enough: the divisions are most of the work.
+/// Index is 32 bits wide where that is enough: the divisions are most of the work. Without a number
+/// of blocks to aim at, ptxas spills to fit in more.
 template <class Index, class Body>
-__global__ void __launch_bounds__(kChunkThreads)
+__global__ void __launch_bounds__(kChunkThreads, 4)
     visit_chunks(const __grid_constant__ Body body, const core::Extents extents, int64_t chunks) {
   const int64_t step = int64_t{gridDim.x} * kChunkThreads;
   for (int64_t i = int64_t{blockIdx.x} * kChunkThreads + threadIdx.x; i < chunks; i += step) {

@@ -23,22 +23,31 @@ struct Gather {
   }
 };
 
-struct Widen {
+template <class T>
+struct Convert {
+  static constexpr int kPiece = core::kRowAlignment / sizeof(T);  // rows are padded to whole ones
+  struct alignas(core::kRowAlignment) Piece {
+    T values[kPiece];
+  };
+
   core::Copy copy;
 
   __device__ void operator()(const Chunk& at) const {
     const int64_t row = copy.from.offset(at.batch, at.token, at.head);
-    const auto value = [&](int64_t column) {
-      return column < copy.extents.column
-                 ? attention::real_at(copy.from, row + column * copy.from.strides.column)
-                 : 0;
-    };
-    float* to = copy.to.row_of<float>(at.batch, at.token, at.head);
+    T* to = copy.to.row_of<T>(at.batch, at.token, at.head);
 #pragma unroll
-    for (int i = 0; i < kChunk; i += 4) {
-      const int64_t c = at.column + i;
-      if (c >= copy.extents.column) break;
-      *reinterpret_cast<float4*>(to + c) = {value(c), value(c + 1), value(c + 2), value(c + 3)};
+    for (int first = 0; first < kChunk; first += kPiece) {
+      if (at.column + first >= copy.extents.column) break;
+      Piece piece;
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+        const int64_t column = at.column + first + i;
+        piece.values[i] =
+            column < copy.extents.column
+                ? attention::real_at(copy.from, row + column * copy.from.strides.column)
+                : 0;
+      }
+      *reinterpret_cast<Piece*>(to + at.column + first) = piece;
     }
   }
 };
@@ -99,11 +108,10 @@ struct Fold {
 
 void gather_rows(const core::Copy& copy, int device, const Context& context) {
   const runtime::OnDevice current(device);
-  if (copy.to.dtype == core::DType::kFloat32) {
-    for_each_chunk(copy.extents, device, context, Widen{copy});
-  } else {
-    for_each_chunk(copy.extents, device, context, Gather{copy});
-  }
+  const auto run = [&](const auto& body) { for_each_chunk(copy.extents, device, context, body); };
+  if (copy.to.dtype == core::DType::kFloat32) return run(Convert<float>{copy});
+  if (copy.to.dtype == copy.from.dtype) return run(Gather{copy});
+  attention::with_half_type(copy.to.dtype, [&]<class T>(T) { run(Convert<T>{copy}); });
 }
 
 void sum_rows(const core::Copy& copy, int device, const Context& context) {

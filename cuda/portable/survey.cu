@@ -24,7 +24,7 @@ struct PackMask {
     const int count = keys == 1 ? 32 : core::clamp<int64_t>(keys - 32 * word, 0, 32);
     const uint32_t existing = (uint64_t{1} << count) - 1;
     uint32_t shown = 0, hidden = 0;
-#pragma unroll 2
+#pragma unroll 1
     for (int row = ptx::lane_index() / kWords; row < kCell; row += kRowsAtOnce) {
       const int64_t query = at.token * kCell + row;
       if (query >= queries) break;

@@ -8,19 +8,12 @@
 namespace anyattn::ptx {
 
 /// Starts copying 16 aligned bytes, or zeros if they do not exist, and has L2 fetch their line.
-template <bool kKeepInL1>
 ANYATTN_DEVICE void copy_16(uint32_t to, const void* from, bool exists) {
-#define COPY_16(cache)                                                  \
-  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async." cache   \
-               ".shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(to), \
-               "l"(from), "r"(int{exists})                              \
-               : "memory")
-  if constexpr (kKeepInL1) {
-    COPY_16("ca");
-  } else {
-    COPY_16("cg");
-  }
-#undef COPY_16
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(to),
+      "l"(from), "r"(int{exists})
+      : "memory");
 }
 
 /// Returns once all of this thread's copies have landed. Other lanes see them after a __syncwarp.
