@@ -98,7 +98,7 @@ def _padded(
     q, k, v, dout, dlse, scale=None, working=np.float64, bias=None, mask=None, softcap=None,
     alibi_slopes=None, sinks=None, dropout=0, seed=None, dropout_offset=None, **masks,
 ):  # fmt: skip
-    """Returns out and lse, and given dout also dq, dk, dv, and the terms of any dbias and dsinks."""
+    """Returns out and lse, and given dout also dq, dk, dv and the terms of any dbias and dsinks."""
 
     def rounded(x):
         with np.errstate(over="ignore"):

@@ -136,8 +136,8 @@ def test_layouts(viewing_backend, name):
 
 def test_batch_axes_that_do_not_fold(backend):
     q, k, v = inputs(backend.dtype, 20, 24, batch=(2, 3, 2, 3))
-    options = {"bias": randn((3, 1, 3, 2, 20, 24), "float32"), "mask": coin((2, 1, 1, 3, 1, 20, 24)),
-               "sinks": randn((2,), "float32"), "dropout": 0.3, "seed": 4}  # fmt: skip
+    options = {"bias": randn((3, 1, 3, 2, 20, 24), "float32"), "sinks": randn((2,), "float32"),
+               "mask": coin((2, 1, 1, 3, 1, 20, 24)), "dropout": 0.3, "seed": 4}  # fmt: skip
     assert (
         anyattn.explain(*map(backend.put, (q, k, v)), **backend.put_options(options)).launches > 1
     )

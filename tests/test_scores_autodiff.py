@@ -71,9 +71,10 @@ def test_jax_computes_only_what_is_asked_for(jax_backend, wanted):
     given = five(jax_backend.dtype)
     _, gradients = expected(jax_backend, given, dropout=0.2, seed=3)
     dout = jax_backend.put(arriving(given[0], given[2]))
-    loss = lambda *x: (
-        (attend(*x, dropout=0.2, seed=jax.random.key(3)) * dout).astype("float32").sum()
-    )
+
+    def loss(*x):
+        return (attend(*x, dropout=0.2, seed=jax.random.key(3)) * dout).astype("float32").sum()
+
     placed = [jax_backend.put(x) for x in given]
     function = jax.jit(jax.grad(loss, wanted))
     text = function.lower(*placed).as_text()

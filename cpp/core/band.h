@@ -133,7 +133,7 @@ class Chunks {
     if (place < 0) return {};
     if (place < size_) return {column_at(0), column_at(size_)};
     // A later chunk with a place past 32 bits starts past every key.
-    if (place > UINT32_MAX) return {INT32_MAX, INT32_MAX};
+    if (place >> 32 != 0) return {INT32_MAX, INT32_MAX};
     const int64_t start = place - static_cast<uint32_t>(place) % static_cast<uint32_t>(size_);
     return {column_at(start), column_at(start + size_)};
   }

@@ -252,7 +252,7 @@ int64_t order_for_dbias(const Problem& p, const Device& device, Schedule& schedu
                             static_cast<double>(own.token == 1 ? tile.queries : own.token) *
                             static_cast<double>(own.column == 1 ? tile.keys : own.column);
   const double affordable = clamp(workspace_allowance(p) / 2 / part_bytes, kLeastDbiasParts, 1e9);
-  const int64_t wanted = ceil_div<int64_t>(int64_t{3} * device.processors, chains);
+  const auto wanted = ceil_div<int64_t>(int64_t{3} * device.processors, chains);
   schedule.ordered = true;
   schedule.parts = std::min({length, wanted, static_cast<int64_t>(affordable)});
   return chains * schedule.parts;

@@ -32,7 +32,7 @@ class BiasGradient {
     for (int64_t i = 0; i < terms.batch.product() * terms.head; ++i) {
       const auto head = Head<Real>::alone(p_, task_.batch + terms.batch.at(i / terms.head),
                                           task_.head + i % terms.head);
-      const int64_t end =
+      const auto end =
           lesser<int64_t>(head.live_rows(), sums_queries_ ? p_.queries : task_.queries.end);
       for (int64_t row = task_.queries.begin; row < end; row += task_.tile.queries) {
         tile_.sweep(head, row, lesser(row + task_.tile.queries, end), keys,

@@ -17,7 +17,7 @@ Matrix = np.ndarray[Any, Any]
 
 
 def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, result: Any) -> None:
-    """Compare rows from all along the first and the last head. `result` is out, or the gradients."""
+    """Compare rows all along the first and the last head. `result` is out, or the gradients."""
     results = [result] if case.passes == "forward" else result
     for got, like in zip(results[:3], inputs, strict=False):
         if tuple(got.shape) != tuple(like.shape):
