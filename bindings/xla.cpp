@@ -8,6 +8,8 @@
 #include <new>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "anyattn/anyattn.h"
 #include "call.h"
@@ -43,10 +45,10 @@ class Frame {
   /// Null if the call has no such buffer.
   DLTensor* tensor(const std::string& name) {
     if (const auto index = get<int64_t>(name + "_operand")) {
-      return wrap(value_of(operands_.get<ffi::AnyBuffer>(*index)));
+      return wrap(name, value_of(operands_.get<ffi::AnyBuffer>(*index)));
     }
     if (const auto index = get<int64_t>(name + "_result")) {
-      return wrap(*value_of(results_.get<ffi::AnyBuffer>(*index)));
+      return wrap(name, *value_of(results_.get<ffi::AnyBuffer>(*index)));
     }
     return nullptr;
   }
@@ -63,13 +65,24 @@ class Frame {
     return decoded.value();
   }
 
-  DLTensor* wrap(const ffi::AnyBuffer& buffer) {
+  /// Whether the buffer is [*batch, heads, tokens, dim].
+  [[nodiscard]] bool has_heads_first(std::string_view name) const {
+    if (name.starts_with('d')) name.remove_prefix(1);
+    return (name == "q" || name == "k" || name == "v" || name == "out") &&
+           get<bool>("heads_first").value_or(false);
+  }
+
+  DLTensor* wrap(const std::string& name, const ffi::AnyBuffer& buffer) {
     auto& [layout, tensor] = buffers_.emplace_back();
     layout.shape.assign(buffer.dimensions().begin(), buffer.dimensions().end());
     layout.strides.assign(layout.shape.size(), 1);
     const int rank = static_cast<int>(layout.shape.size());
     for (int axis = rank - 1; axis > 0; --axis) {
       layout.strides[axis - 1] = layout.strides[axis] * layout.shape[axis];
+    }
+    if (rank >= 3 && has_heads_first(name)) {
+      std::swap(layout.shape[rank - 3], layout.shape[rank - 2]);
+      std::swap(layout.strides[rank - 3], layout.strides[rank - 2]);
     }
     tensor = {
         buffer.untyped_data(), device_, rank, to_dlpack(buffer.element_type()), layout.shape.data(),

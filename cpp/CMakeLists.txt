@@ -26,6 +26,7 @@ anyattn_add_objects(anyattn_core
   core/overlap.cpp
   core/planner.cpp
   core/scoring.cpp
+  core/strips.cpp
   core/tensor.cpp
   core/validate.cpp
   core/workload.cpp

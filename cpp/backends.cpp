@@ -50,6 +50,8 @@ std::span<const Kernel> kernel_table() {
     add(hopper::forward_fp16);
     add(hopper::backward_bf16);
     add(hopper::backward_fp16);
+    add(hopper::strips_bf16);
+    add(hopper::strips_fp16);
     add(hopper::general_forward_bf16);
     add(hopper::general_forward_fp16);
     add(hopper::general_backward_bf16);

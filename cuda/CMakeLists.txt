@@ -26,8 +26,9 @@ foreach(arch IN LISTS cuda_archs)
     hopper/general_backward_bf16.cu hopper/general_backward_fp16.cu
     hopper/general_forward_bf16.cu hopper/general_forward_fp16.cu
     hopper/backward_bf16.cu hopper/backward_fp16.cu hopper/forward_bf16.cu hopper/forward_fp16.cu
-    portable/copy.cu portable/queue.cu portable/sinks.cu portable/statistics.cu portable/sums.cu
-    portable/survey.cu)
+    hopper/strips_bf16.cu hopper/strips_fp16.cu
+    portable/copy.cu portable/pack_bias.cu portable/queue.cu portable/sinks.cu
+    portable/statistics.cu portable/sums.cu portable/survey.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   target_include_directories(anyattn_sm${arch} PRIVATE .)
   # NDEBUG in every kind of build: one device assert makes ptxas serialise a kernel's wgmmas.

@@ -14,6 +14,10 @@ def randn(shape, dtype, seed=0):
     return values.astype(reference.DTYPES[dtype])
 
 
+def coin(shape, chance=0.7):
+    return np.random.default_rng([5, *shape]).random(shape) < chance
+
+
 def inputs(dtype, queries, keys=None, heads=2, kv_heads=None, dim=64, value_dim=None, batch=(2,)):
     keys, kv_heads = queries if keys is None else keys, heads if kv_heads is None else kv_heads
     return (

@@ -25,6 +25,20 @@ def test_jax_transformer(jax_backend):
     assert_same_curve(*train_jax.main(["--device", device]), jax_backend)
 
 
+def test_pytorch_pairformer(torch_backend):
+    import pairformer_torch
+
+    differences = pairformer_torch.main(["--device", torch_backend.device])
+    assert all(x < (3e-2 if torch_backend.on_gpu else 1e-5) for x in differences.values())
+
+
+def test_jax_pairformer(jax_backend):
+    import pairformer_jax
+
+    differences = pairformer_jax.main(["--device", "cuda" if jax_backend.on_gpu else "cpu"])
+    assert all(x < (3e-2 if jax_backend.on_gpu else 1e-5) for x in differences.values())
+
+
 def test_cupy_fit(cupy_backend):
     np.testing.assert_allclose(fit_cupy.main([]), fit_cupy.main(["--numpy"]), rtol=0.02)
 

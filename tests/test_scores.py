@@ -10,11 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
-from backends import arriving, inputs, offsets_of, randn
-
-
-def coin(shape, chance=0.7):
-    return np.random.default_rng([5, *shape]).random(shape) < chance
+from backends import arriving, coin, inputs, offsets_of, randn
 
 
 def slopes(heads):

@@ -21,6 +21,11 @@ def randn(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
+def assert_accurate_on_device(got, exact, plain):
+    three = (x.detach().double().cpu().numpy() for x in (got, exact, plain))
+    reference.assert_accurate(*three, "bfloat16", factor=3)
+
+
 def check_ends(backend, q, k, v, causal=False):
     """Checks the first, middle and last sequence, on their last head's first and last queries."""
     out, lse = anyattn.attention(q, k, v, causal=causal, return_lse=True)
@@ -59,7 +64,7 @@ def check_gradients(q, k, v, causal):
         return torch.autograd.grad(scores.softmax(-1) @ leaves[2], leaves, last(dout).to(dtype))
 
     for three in zip(map(last, found), plain(torch.float64), plain(q.dtype), strict=True):
-        reference.assert_accurate(*(x.double().cpu().numpy() for x in three), "bfloat16", factor=3)
+        assert_accurate_on_device(*three)
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -141,6 +146,56 @@ def test_past_2_31_bytes_and_2_32_elements(torch_cuda, shape):
     check_ends(torch_cuda, q, kv, kv)
     if shape[-1] == 32:  # with copies too, the gradients would not fit in 80 GB
         check_gradients(q, kv, kv, causal=False)
+
+
+def plain_row(q, k, v, bias, mask, dout, dtype):
+    """Returns out, dq, dk, dv and dbias for one row, or for some rows of one head."""
+    leaves = [x.detach().to(dtype).requires_grad_() for x in (q, k, v, bias)]
+    scores = leaves[0] @ leaves[1].mT * q.shape[-1] ** -0.5 + leaves[3]
+    out = scores.masked_fill(~mask, -torch.inf).softmax(-1) @ leaves[2]
+    return out.detach(), *torch.autograd.grad(out, leaves, dout.to(dtype))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "shape", [(1, 3000, 4, 3000, 32), (1, 2000, 4, 2000, 128), (1, 262200, 4, 128, 32)], ids=str
+)
+def test_large_triangles(torch_cuda, shape):
+    _, rows, heads, length, _ = shape
+    q, kv, dout = (randn(*shape) for _ in range(3))
+    bias = randn(1, 1, heads, length, length)
+    mask = torch.rand(1, rows, 1, 1, length, device="cuda") < 0.9
+    leaves = [x.detach().requires_grad_() for x in (q, kv, kv, bias)]
+    out = anyattn.triangle_attention(*leaves, mask)
+    *found, dbias = out, *torch.autograd.grad(out, leaves, dout)
+    assert not any(x.sum(dtype=torch.float32).isnan() for x in (*found, dbias))
+
+    for n in (0, rows // 2, rows - 1):
+        given = q[0, n], kv[0, n], kv[0, n], bias[0, 0], mask[0, n], dout[0, n]
+        exact, plain = (plain_row(*given, dtype)[:4] for dtype in (torch.float64, q.dtype))
+        for three in zip((x[0, n] for x in found), exact, plain, strict=True):
+            assert_accurate_on_device(*three)
+
+    # A query's dbias takes every row, but no other query.
+    some = [0, length // 2, length - 1]
+    total = dict.fromkeys((torch.float64, q.dtype), 0)
+    for dtype in total:
+        for n in (slice(first, first + rows // 20) for first in range(0, rows, rows // 20)):
+            keys = kv[0, n, -1]
+            each = bias[0, 0, -1, some].expand(len(keys), -1, -1)
+            given = q[0, n, -1, some], keys, keys, each, mask[0, n, 0], dout[0, n, -1, some]
+            total[dtype] += plain_row(*given, dtype)[4].double().sum(0)
+    assert_accurate_on_device(dbias[0, 0, -1, some], *total.values())
+
+
+@pytest.mark.parametrize("what", ["out", "workspace"])
+def test_a_triangle_that_does_not_fit(torch_cuda, what):
+    rows, length = (2**24, 128) if what == "out" else (8, 2**18)
+    q = randn(1, 1, 4, length, 32).expand(1, rows, -1, -1, -1)
+    bias = randn(2 * length + 4).as_strided((1, 1, 4, length, length), (0, 0, 1, 1, 1))
+    with pytest.raises(torch.OutOfMemoryError):
+        anyattn.triangle_attention(q, q, q, bias)
+    torch_cuda.check(*inputs("bfloat16", 64, batch=(8,)), bias=np.ones((64, 64), np.float32))
 
 
 @pytest.mark.large

@@ -46,6 +46,8 @@ def expected_widths(kernel: str) -> set[int] | None:
     """Return the N of each 64 x N x 16 product that a kernel must have, from its demangled name."""
     if shape := re.search(r"ForwardShape\{(\d+), (\d+), (\d+), (\d+)", kernel):
         return {int(shape[2]), int(shape[4])}  # P V, and Q K^T
+    if shape := re.search(r"Strips<\w+, (\d+), \S+ \S+Shape\{\d+, \d+, (\d+)", kernel):
+        return {int(shape[1]), int(shape[2])}
     pattern = r"Backward<\w+, (\d+), (\d+), \S+Gradients\)(\d), \S+Shape\{\d+, (\d+)"
     if shape := re.search(pattern, kernel):
         dim, value_dim, gradients, columns = map(int, shape.groups())

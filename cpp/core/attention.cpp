@@ -73,7 +73,9 @@ int64_t Plan::launches() const { return state_->workload.launches(); }
 std::vector<std::string> Plan::copies() const {
   std::vector<std::string> names;
   for (const core::Staging& staging : state_->decision.workspace.stagings) {
-    if (staging.role == core::Staging::Role::kCopy) names.emplace_back(staging.name);
+    if (staging.role == core::Staging::Role::kCopy ||
+        staging.operand == &core::Problem::packed_bias)
+      names.emplace_back(staging.name);
   }
   return names;
 }
@@ -84,7 +86,8 @@ std::string Plan::to_string() const {
   for (const std::string& name : copies()) copied += (copied.empty() ? "" : ", ") + name;
   if (!copied.empty()) {
     copied += core::join(" (the kernel reads dense rows of q's type at multiples of ",
-                         core::kRowAlignment, " bytes)");
+                         core::kRowAlignment, " bytes",
+                         decision.kernel->strip > 0 ? ", and a bias in its own order)" : ")");
   }
   const bool on_cpu = state_->device.target.platform == core::Platform::kCpu;
   std::ostringstream text;

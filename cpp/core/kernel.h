@@ -38,6 +38,8 @@ struct Schedule {
   Extents dbias_terms = kOnce;
   /// Query side: the tiles that add to the same part of dbias go to one block, one after another.
   bool ordered = false;
+  /// For strips: this many tiles, whose bias L2 can hold, go through all the sequences together.
+  int64_t cached_tiles = 0;
 };
 
 /// A GPU's queue: this header, then for a packed side the table.
@@ -85,6 +87,8 @@ struct Kernel {
   bool general = false;  ///< Whether it takes more than plain scores
   /// Then `mask` and `key_range` are summed up in the workspace, and dbias is added up there.
   bool surveys_masks = false;
+  /// If it works in strips, the sequences in one, on each side. See core/strips.h.
+  int strip = 0, key_strip = 0;
   void (*launch)(const Launch&) = nullptr;
 };
 

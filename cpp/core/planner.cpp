@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/require.h"
+#include "core/strips.h"
 #include "core/tensor.h"
 
 namespace anyattn::core {
@@ -178,12 +179,13 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
                             std::span<const Kernel> table) {
   const Problem& p = workload.problem;
   const auto kind = [](const Kernel& kernel) {
-    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.max_dim,
+    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.strip, kernel.max_dim,
                     kernel.max_value_dim);
   };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {
     if (find_obstacle(kernel, p, device) != Obstacle::kNone) continue;
+    if (kernel.strip > 0 && !suits_strips(workload)) continue;
     if (best == nullptr) {
       if (!kernel.adds_dq || should_add_dq(workload, kernel)) best = &kernel;
     } else if (kind(kernel) == kind(*best) &&
@@ -258,11 +260,17 @@ int64_t order_for_dbias(const Problem& p, const Device& device, Schedule& schedu
   return chains * schedule.parts;
 }
 
-Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side side,
-                         const Device& device) {
+void check_tile_count(int64_t tiles, const Schedule& schedule, Side side) {
+  require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ",
+          side == Side::kQueries ? schedule.tile.queries : schedule.tile.keys,
+          " tokens; on a GPU the limit is 2^31 - 1. Split the batch.");
+}
+
+/// Fills in the order of single tiles, and returns the number of tickets in their queue.
+int64_t order_tiles(const Kernel& kernel, const Workload& workload, Side side, const Device& device,
+                    Schedule& schedule) {
   const Problem& p = workload.problem;
   const bool of_queries = side == Side::kQueries;
-  Schedule schedule{.tile = of_queries ? kernel.tile : kernel.key_tile};
   Problem alone = p;  // if k and v broadcast differently, the one with more tiles
   if (p.dv.present && p.sharers(p.dv).product() < p.sharers(p.dk).product()) alone.dk = {};
   const int64_t rows = of_queries ? schedule.tile.queries : schedule.tile.keys;
@@ -271,16 +279,13 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
   if (!of_queries) schedule.splits = choose_splits(workload, kernel, tiles, device);
   schedule.parts = splits_share_sums(kernel, p) ? 1 : schedule.splits;
   tiles *= schedule.splits;
-  require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ", rows,
-          " tokens; on a GPU the limit is 2^31 - 1. Split the batch.");
+  check_tile_count(tiles, schedule, side);
   if (of_queries && p.dbias.present) {
     schedule.dbias_terms = p.terms_of(p.dbias);
     if (p.deterministic && tiles > 0 && schedule.dbias_terms != kOnce)
       tiles = order_for_dbias(p, device, schedule);
   }
 
-  schedule.workers = static_cast<int>(clamp<int64_t>(tiles, 1, device.processors));
-  schedule.queued = tiles > device.processors || p.packed(side);
   schedule.table_entries = p.packed(side) ? per_head : 0;
   if (!p.sees_everything()) {
     // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
@@ -291,6 +296,18 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
     schedule.cached_columns =
         std::max<int64_t>(device.cache_bytes / 3 / column_bytes / heads_read, 1);
   }
+  return tiles;
+}
+
+Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side side,
+                         const Device& device) {
+  const Problem& p = workload.problem;
+  Schedule schedule{.tile = side == Side::kQueries ? kernel.tile : kernel.key_tile};
+  const int64_t tickets = kernel.strip > 0 ? order_strips(kernel, p, side, device, schedule)
+                                           : order_tiles(kernel, workload, side, device, schedule);
+  check_tile_count(tickets, schedule, side);
+  schedule.workers = static_cast<int>(clamp<int64_t>(tickets, 1, device.processors));
+  schedule.queued = tickets > device.processors || p.packed(side);
   return schedule;
 }
 

@@ -40,10 +40,11 @@ struct Problem {
   /// two more sequences, numbered after the others, that are all padding.
   static constexpr int64_t kGaps = 2;
 
-  /// `dq_sums` is padded to whole pieces of this size.
+  /// `dq_sums` and `dbias_sums` are padded to whole pieces of this size.
   static constexpr int kSumRows = 16, kSumColumns = 8;
 
-  /// A GPU sums `mask` and `key_range` up in cells of this many queries or keys.
+  /// A GPU sums `mask` and `key_range` up in cells of this many queries or keys. `packed_bias` is
+  /// padded to whole ones.
   static constexpr int kCell = 64;
   /// The keys of a row of `mask_bits` are padded to a multiple of this.
   static constexpr int kMaskKeys = 128;
@@ -74,6 +75,8 @@ struct Problem {
   // Workspace of a GPU: `mask` and `key_range` as its kernels read them. See attention/survey.cuh.
   Operand mask_bits, query_cells, key_cells;
   Operand ranges, outlines, key_hulls;
+  // Workspace of a kernel that works in strips. See attention/packed_bias.cuh.
+  Operand packed_bias, dbias_sums;
 
   double scale = 0;
   bool has_q_offset = false;  ///< Otherwise each sequence's last query lines up with its last key
@@ -96,11 +99,19 @@ struct Problem {
     return mask.present || has_key_range() || chunk != 0;
   }
 
-  /// Whether the scores are only scaled and held to the band. Sinks do not touch them.
-  [[nodiscard]] ANYATTN_INLINE bool has_plain_scores() const {
-    return !has_masks() && !bias.present && !alibi_slopes.present && softcap == 0 &&
-           dropout.rate == 0;
+  /// Whether an option other than `bias` and `mask` touches the scores. Sinks do not.
+  [[nodiscard]] ANYATTN_INLINE bool has_other_score_options() const {
+    return has_key_range() || chunk != 0 || alibi_slopes.present || softcap != 0 ||
+           dropout.rate != 0;
   }
+
+  /// Whether the scores are only scaled and held to the band.
+  [[nodiscard]] ANYATTN_INLINE bool has_plain_scores() const {
+    return !bias.present && !mask.present && !has_other_score_options();
+  }
+
+  /// Whether a scale is positive, and far from float32's limits.
+  [[nodiscard]] static bool is_usual(double scale) { return scale >= 0x1p-60 && scale <= 0x1p60; }
 
   /// The query heads that share a key head.
   [[nodiscard]] ANYATTN_INLINE int64_t group_size() const {
@@ -221,8 +232,14 @@ struct Problem {
     return {packed(Side::kQueries) ? Batch{1, 1} : batch, queries, heads, columns};
   }
 
-  [[nodiscard]] Extents dq_sums_extents() const {
-    return {batch, round_up<int64_t>(queries, kSumRows), heads, round_up(dim, kSumColumns)};
+  [[nodiscard]] static Extents in_whole_pieces(const Extents& sums) {
+    return {sums.batch, round_up<int64_t>(sums.token, kSumRows), sums.head,
+            round_up<int64_t>(sums.column, kSumColumns)};
+  }
+
+  /// The type in which a GPU's kernel reads the bias.
+  [[nodiscard]] DType readable_bias_dtype() const {
+    return bias.dtype == q.dtype ? q.dtype : DType::kFloat32;
   }
 
   bool operator==(const Problem&) const = default;
@@ -247,7 +264,8 @@ inline constexpr std::array kOperands = {
     &Problem::alibi_slopes, &Problem::sinks, &Problem::dsinks,
     &Problem::seeds, &Problem::dropout_offsets, &Problem::numbering,
     &Problem::mask_bits, &Problem::query_cells, &Problem::key_cells,
-    &Problem::ranges, &Problem::outlines, &Problem::key_hulls};
+    &Problem::ranges, &Problem::outlines, &Problem::key_hulls,
+    &Problem::packed_bias, &Problem::dbias_sums};
 // clang-format on
 
 }  // namespace anyattn::core

@@ -64,6 +64,11 @@ int64_t Workload::launches() const {
   return count;
 }
 
+bool Workload::sums_across_launches(Member gradient) const {
+  return std::ranges::any_of(
+      loops, [&](const BatchAxis& loop) { return loop.strides[index_of(gradient)] == 0; });
+}
+
 Problem Workload::problem_of(int64_t launch) const {
   Problem shifted = problem;
   for (const BatchAxis& loop : loops) {

@@ -37,6 +37,7 @@ struct Workload {
   /// 0 if there is nothing to write.
   [[nodiscard]] int64_t launches() const;
   [[nodiscard]] Problem problem_of(int64_t launch) const;
+  [[nodiscard]] bool sums_across_launches(Member gradient) const;
 
   /// Whether the two differ in nothing but their tensors' addresses.
   [[nodiscard]] bool same_but_for_addresses(const Workload& other) const;

@@ -43,7 +43,7 @@ bool reads_in_place(const Workload& workload, Member member, DType dtype, int64_
 }
 
 /// `mask` and `key_range` as a GPU's kernels read them. attention/survey.cuh has the formats.
-void stage_survey(const Workload& workload, std::vector<Staging>& stagings) {
+void stage_survey(const Workload& workload, bool with_cells, std::vector<Staging>& stagings) {
   const Problem& p = workload.problem;
   const auto add = [&](Role role, Member member, const Strides& like, int64_t rows, int64_t words) {
     stagings.push_back(stage(
@@ -57,8 +57,9 @@ void stage_survey(const Workload& workload, std::vector<Staging>& stagings) {
     const Extents own = p.extents_of(p.mask);
     add(Role::kScratch, &Problem::mask_bits, s, own.token,
         round_up<int64_t>(own.column, Problem::kMaskKeys) / 32);
-    add(Role::kTally, &Problem::query_cells, s, cells(own.token), cell_words(own.column));
-    if (of_keys) {
+    if (with_cells)
+      add(Role::kTally, &Problem::query_cells, s, cells(own.token), cell_words(own.column));
+    if (with_cells && of_keys) {
       add(Role::kTally, &Problem::key_cells, {s.batch, s.column, s.head}, cells(own.column),
           cell_words(own.token));
     }
@@ -70,6 +71,24 @@ void stage_survey(const Workload& workload, std::vector<Staging>& stagings) {
     add(Role::kScratch, &Problem::outlines, one_row, 1, 4 * cells(p.queries));
     if (of_keys) add(Role::kTally, &Problem::key_hulls, one_row, 1, 2 * cells(p.keys));
   }
+}
+
+/// The bias, and the sums of its gradient, as attention/packed_bias.cuh describes them.
+void stage_strips(const Workload& workload, int64_t parts, std::vector<Staging>& stagings) {
+  const Problem& p = workload.problem;
+  const Extents padded{p.batch, round_up<int64_t>(p.queries, Problem::kCell), p.heads,
+                       round_up<int64_t>(p.keys, Problem::kCell)};
+  stagings.push_back(
+      stage({Role::kScratch, "bias", &Problem::packed_bias, p.readable_bias_dtype(), padded},
+            p.bias.strides, workload));
+  if (!p.dbias.present) return;
+  stagings.push_back(stage({Role::kTally,
+                            "dbias",
+                            &Problem::dbias_sums,
+                            DType::kFloat32,
+                            Problem::in_whole_pieces(p.score_extents()),
+                            {{1, 1}, 1, parts, 1}},
+                           p.dbias.strides, workload));
 }
 
 size_t queue_bytes(const Schedule& schedule) {
@@ -95,7 +114,8 @@ std::vector<Staging> copies_needed(const Workload& workload, const Kernel& kerne
   consider("k", &Problem::k, p.q.dtype, p.k_extents());
   consider("v", &Problem::v, p.q.dtype, p.v_extents());
   consider("dout", &Problem::dout, p.q.dtype, p.out_extents());
-  const DType bias_dtype = p.bias.dtype == p.q.dtype ? p.q.dtype : DType::kFloat32;
+  if (kernel.strip > 0) return copies;  // it packs the bias itself
+  const DType bias_dtype = p.readable_bias_dtype();
   const int64_t piece = kRowAlignment / size_of(bias_dtype);  // it is read in whole ones
   consider("bias", &Problem::bias, bias_dtype,
            {p.batch, p.queries, p.heads, p.flat_bias ? piece : p.keys}, p.keys % piece == 0);
@@ -114,14 +134,14 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
         stage({Role::kScratch, name, member, DType::kFloat32, extents}, like, workload));
   };
   if (kernel.needs_statistics) add_scratch("statistics", &Problem::statistics, p.each_query(4));
-  if (kernel.adds_dq) add_scratch("dq_sums", &Problem::dq_sums, p.dq_sums_extents());
-  if (kernel.surveys_masks) stage_survey(workload, workspace.stagings);
+  if (kernel.adds_dq)
+    add_scratch("dq_sums", &Problem::dq_sums, Problem::in_whole_pieces(p.q_extents()));
+  if (kernel.surveys_masks) stage_survey(workload, kernel.strip == 0, workspace.stagings);
+  if (kernel.strip > 0) stage_strips(workload, queries.parts, workspace.stagings);
 
   const auto consider_sum = [&](const char* name, Member member, const Extents& extents,
                                 bool across_tiles, const Extents& terms) {
-    const bool across_launches = std::ranges::any_of(
-        workload.loops, [&](const BatchAxis& loop) { return loop.strides[index_of(member)] == 0; });
-    if (!(p.*member).present || (!across_tiles && !across_launches)) return;
+    if (!(p.*member).present || (!across_tiles && !workload.sums_across_launches(member))) return;
     workspace.stagings.push_back(stage({Role::kSum, name, member, p.lse.dtype, extents, terms},
                                        (p.*member).strides, workload));
   };
@@ -132,7 +152,7 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
   const Extents& terms = queries.dbias_terms;
   const bool storable = p.dbias.dtype == p.q.dtype || p.dbias.dtype == DType::kFloat32;
   consider_sum("dbias", &Problem::dbias, p.extents_of(p.dbias),
-               kernel.surveys_masks && (terms != kOnce || !storable),
+               kernel.surveys_masks && kernel.strip == 0 && (terms != kOnce || !storable),
                {{1, 1},
                 clamp<int64_t>(terms.token, 1, queries.tile.queries),
                 queries.parts,

@@ -32,6 +32,13 @@ struct Mask {
     return mask;
   }
 
+  /// All rows see the columns whose bits in these words are 1.
+  ANYATTN_DEVICE static Mask of_columns(const uint32_t (&words)[kColumns / 32]) {
+    Mask mask{{UINT32_MAX, UINT32_MAX}};
+    mask.keep_in_row(0, words), mask.keep_in_row(1, words);
+    return mask;
+  }
+
   /// Hides a row's columns whose bits in these words are 0.
   ANYATTN_DEVICE void keep_in_row(int half, const uint32_t (&words)[kColumns / 32]) {
     uint32_t mine = 0;

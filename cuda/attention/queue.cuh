@@ -15,11 +15,27 @@ ANYATTN_DEVICE Span fair_share(uint32_t part, uint32_t parts, uint32_t count) {
   return {first, static_cast<int>(first + each + (part < extra))};
 }
 
+/// A block's first ticket is its index. It draws the others from a counter.
+class Tickets {
+ public:
+  Tickets(const core::Launch& launch, core::Side side)
+      : header_(launch.of(side).queued ? static_cast<core::QueueHeader*>(launch.context.workspace)
+                                       : nullptr) {}
+
+  ANYATTN_DEVICE uint32_t first() const { return blockIdx.x; }
+  ANYATTN_DEVICE uint32_t draw() const {
+    return header_ != nullptr ? gridDim.x + atomicAdd(&header_->drawn, 1) : UINT32_MAX;
+  }
+
+ protected:
+  core::QueueHeader* header_;
+};
+
 /// Heads go in groups whose columns fit in L2. Within a group the longest tiles go first, so the
 /// grid ends on short ones. A packed side's sequences go one by one, in the order of the table that
 /// `portable::prepare_queue` makes. The planner keeps the number of tiles under 2^31.
 template <core::Side kSide, int kRows>
-class WorkQueue {
+class WorkQueue : public Tickets {
   static constexpr bool kOfKeys = kSide == core::Side::kKeys;
   static constexpr uint32_t kTilesToBalance = 2;  // for each block
 
@@ -31,11 +47,10 @@ class WorkQueue {
     uint32_t tile;
   };
 
-  explicit WorkQueue(const core::Launch& launch) {
+  explicit WorkQueue(const core::Launch& launch) : Tickets(launch, kSide) {
     const core::Problem& p = launch.problem;
     const core::Schedule& schedule = launch.of(kSide);
     const bool limited_right = p.reach.right != core::Reach::kUnlimited;
-    header_ = schedule.queued ? static_cast<core::QueueHeader*>(launch.context.workspace) : nullptr;
     heads_ = kOfKeys ? p.kv_heads * schedule.splits : p.heads;
     all_heads_ = p.owners(kSide).product() * heads_;
     owners_inner_ = p.owners(kSide).inner;
@@ -50,10 +65,6 @@ class WorkQueue {
         kOfKeys ? !limited_right && p.reach.left != core::Reach::kUnlimited : limited_right;
   }
 
-  ANYATTN_DEVICE uint32_t first() const { return blockIdx.x; }
-  ANYATTN_DEVICE uint32_t draw() const {
-    return header_ != nullptr ? gridDim.x + atomicAdd(&header_->drawn, 1) : UINT32_MAX;
-  }
   ANYATTN_DEVICE bool has(uint32_t ticket, const core::Problem& p) const {
     return ticket <
            (p.packed(kSide) ? __ldg(&header_->entries) * heads_ : all_heads_ * tiles_per_head_);
@@ -133,7 +144,6 @@ class WorkQueue {
             last_is_longest_ ? within / group : tiles - 1 - within / group};
   }
 
-  core::QueueHeader* header_;
   uint32_t heads_, all_heads_, owners_inner_, tiles_per_head_, cached_columns_;
   uint32_t group_size_, splits_, sharers_inner_, sources_;
   bool last_is_longest_, shared_sums_;

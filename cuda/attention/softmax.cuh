@@ -10,6 +10,7 @@
 #include <numbers>
 
 #include "attention/real.cuh"
+#include "core/problem.h"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
@@ -21,7 +22,7 @@ struct Scale {
 
   static Scale of(double scale) {
     constexpr double kLog2e = std::numbers::log2e;
-    if (scale >= 0x1p-60 && scale <= 0x1p60) return {static_cast<float>(scale * kLog2e), 1};
+    if (core::Problem::is_usual(scale)) return {static_cast<float>(scale * kLog2e), 1};
     return {kLog2e, narrowed(scale)};
   }
 };
@@ -30,6 +31,19 @@ struct Scale {
 struct RowTotals {
   tile::PerRow inverse;
   tile::PerRow lse;
+
+  /// From the sums of each lane's weights, 2^(scale * (score - reference)).
+  ANYATTN_DEVICE static RowTotals of(tile::PerRow sums, tile::PerRow references, float scale) {
+    constexpr float kLn2 = std::numbers::ln2_v<float>;
+    RowTotals totals;
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const float sum = tile::row_sum(sums[half]);
+      totals.inverse[half] = sum == 0 ? 0 : __fdividef(1, sum);
+      totals.lse[half] = fmaf(references[half], scale * kLn2, __log2f(sum) * kLn2);
+    }
+    return totals;
+  }
 
   /// Counts one more logit, whose value is zero.
   ANYATTN_DEVICE void add_sink(float sink) {
@@ -43,6 +57,24 @@ struct RowTotals {
     }
   }
 };
+
+inline constexpr float kLargestWeight = 0x1p15f;  ///< Within float16
+
+/// Sets each weight to 2^exponent(half, n), and returns the sums of this lane's.
+template <class T, int kKeys, class Exponent>
+ANYATTN_DEVICE tile::PerRow exponentiate(tile::Fragment<T, kKeys>& weights, Exponent exponent) {
+  tile::PerRow sums;
+#pragma unroll
+  for (int n = 0; n < kKeys / 4; n += 2) {
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const float a = ptx::exp2(exponent(half, n)), b = ptx::exp2(exponent(half, n + 1));
+      sums[half] = n == 0 ? a + b : sums[half] + (a + b);
+      weights.set_pair(half, n, a, b);
+    }
+  }
+  return sums;
+}
 
 template <class T, int kKeys>
 class OnlineSoftmax {
@@ -71,20 +103,9 @@ class OnlineSoftmax {
   }
 
   /// A row that saw no key gets 0 and -inf.
-  ANYATTN_DEVICE RowTotals finish() const {
-    RowTotals totals;
-#pragma unroll
-    for (int half = 0; half < tile::kHalves; ++half) {
-      const float sum = tile::row_sum(sum_[half]);
-      totals.inverse[half] = sum == 0 ? 0 : __fdividef(1, sum);
-      totals.lse[half] = fmaf(reference_[half], scale_ * kLn2, __log2f(sum) * kLn2);
-    }
-    return totals;
-  }
+  ANYATTN_DEVICE RowTotals finish() const { return RowTotals::of(sum_, reference_, scale_); }
 
  private:
-  static constexpr float kLn2 = std::numbers::ln2_v<float>;
-  static constexpr float kLargestWeight = 0x1p15f;  // within float16
   static constexpr float kLargestOffset = 0x1p14f;
 
   struct Recentred {
@@ -92,20 +113,9 @@ class OnlineSoftmax {
     tile::PerRow sums;
   };
 
-  /// Returns the sums of this lane's weights.
   ANYATTN_DEVICE tile::PerRow exponentiate(const Scores& scores, Weights& weights) const {
-    tile::PerRow sums;
-#pragma unroll
-    for (int n = 0; n < Scores::kPerRow; n += 2) {
-#pragma unroll
-      for (int half = 0; half < tile::kHalves; ++half) {
-        const float a = ptx::exp2(fmaf(scores.at(half, n), scale_, -offset_[half]));
-        const float b = ptx::exp2(fmaf(scores.at(half, n + 1), scale_, -offset_[half]));
-        sums[half] = n == 0 ? a + b : sums[half] + (a + b);
-        weights.set_pair(half, n, a, b);
-      }
-    }
-    return sums;
+    return attention::exponentiate(
+        weights, [&](int half, int n) { return fmaf(scores.at(half, n), scale_, -offset_[half]); });
   }
 
   /// Moves each row's reference up to this block's maximum, and exponentiates.

@@ -83,14 +83,12 @@ class BackwardLoader {
   }
 
   template <bool kQueries, class Tiles, int kDepth>
-  ANYATTN_DEVICE void push(tile::Ring<Tiles, kDepth>& ring, const typename Config::Maps& maps,
+  ANYATTN_DEVICE void push(tile::Ring<Tiles, kDepth>& ring, const SideMaps& maps,
                            typename Config::StatisticsTile* statistics,
                            const tile::Corner& at) const {
     ring.push_loads(sizeof(Tiles) + (kQueries ? sizeof(*statistics) : 0),
                     [&](Tiles& tiles, uint32_t slot, ptx::Mbarrier& landed) {
-                      tiles.scored.start_load(maps.scored, at, landed);
-                      if constexpr (sizeof(Tiles) > sizeof(tiles.scored))
-                        tiles.paired.start_load(maps.paired, at, landed);
+                      tiles.start_load(maps, at, landed);
                       if constexpr (kQueries)
                         statistics[slot].start_load(p_.statistics, at, landed);
                     });

@@ -7,6 +7,7 @@
 #include "attention/bias_gradient.cuh"
 #include "attention/gradient.cuh"
 #include "attention/sums.cuh"
+#include "hopper/side.cuh"
 #include "hopper/sweep.cuh"
 
 namespace anyattn::hopper {
@@ -24,11 +25,6 @@ struct BackwardShape {
   int dq_pieces = 0;  ///< Of a warp's dQ, those that there is room to stage
 };
 
-/// The two sides mirror each other, so tensors are named for their part in the products:
-///
-///             scored   paired   S = scored_rows scored_columns^T     dP = the same, of paired
-///   queries   Q        dO       dQ = dS scored_columns
-///   keys      K        V        dK = dS scored_columns               dV = P paired_columns
 template <class Element, int kHeadDim, int kHeadValueDim, Gradients kGradients,
           BackwardShape kShape, Scoring kScoring>
 struct Backward {
@@ -45,16 +41,11 @@ struct Backward {
   static constexpr bool kRowsInRegisters = kShape.rows_in_registers;
 
   template <int kTokens>
-  struct Scored {
-    tile::SharedTile<T, kTokens, kDim> scored;
-  };
-  template <int kTokens>
-  struct Pair : Scored<kTokens> {
-    tile::SharedTile<T, kTokens, kValueDim> paired;
-  };
+  using Pair = PairOfTiles<T, kTokens, kDim, kValueDim>;
 
   using Registers = tile::RegisterSplit<kGroups, kSlopes && kValues ? 24 : 32>;
-  using RowTiles = std::conditional_t<kSlopes, Pair<tile::kGroupRows>, Scored<tile::kGroupRows>>;
+  using RowTiles =
+      std::conditional_t<kSlopes, Pair<tile::kGroupRows>, ScoredTile<T, tile::kGroupRows, kDim>>;
   using ColumnTiles = Pair<kColumns>;
   using StatisticsTile =
       tile::SharedList<attention::Statistics, kOfKeys ? kColumns : tile::kGroupRows>;
@@ -66,6 +57,7 @@ struct Backward {
                          attention::DirectBias<kSide, kColumns>>>;
   using Policy = PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
   using Work = typename Policy::Work;
+  static constexpr bool kGeneralScores = Policy::kGeneral;
   static constexpr bool kMakesDbias = Policy::kGeneral && !kOfKeys;
   using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>,
                                    attention::WorkQueue<kSide, kRows>>;
@@ -109,18 +101,6 @@ struct Backward {
     }
   };
 
-  /// One side's two tensors, mapped for tiles of `kTokens`.
-  struct Maps {
-    tile::MappedTensor scored, paired;
-
-    template <int kTokens>
-    static Maps of(const core::Problem& p, bool keys) {
-      return {
-          runtime::tensor_map<decltype(Pair<kTokens>::scored)>(keys ? p.k : p.q, p.dim),
-          runtime::tensor_map<decltype(Pair<kTokens>::paired)>(keys ? p.v : p.dout, p.value_dim)};
-    }
-  };
-
   struct Params {
     core::Problem problem;
     Queue queue;
@@ -128,8 +108,8 @@ struct Backward {
     typename Policy::Params policy{problem};
     float scale = attention::narrowed(problem.scale);
     float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
-    Maps rows = Maps::template of<tile::kGroupRows>(problem, kOfKeys);
-    Maps columns = Maps::template of<kColumns>(problem, !kOfKeys);
+    SideMaps rows = RowTiles::maps(problem, kOfKeys);
+    SideMaps columns = ColumnTiles::maps(problem, !kOfKeys);
     tile::MappedTensor statistics = runtime::tensor_map<StatisticsTile>(problem.statistics, 4);
     Destination<T, Outbox> d_scored{kOfKeys ? problem.dk : problem.dq, problem.dim};
     Destination<T, Outbox> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};

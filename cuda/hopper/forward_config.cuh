@@ -35,6 +35,7 @@ struct Forward {
   using Policy = PolicyFor<kShape.scoring, T, kSide, kRows, kColumns,
                            attention::BiasInbox<T, kSide, kColumns>>;
   using Work = typename Policy::Work;
+  static constexpr bool kGeneralScores = Policy::kGeneral;
 
   /// A warp's own memory: for the policy during a sweep, and for the results after it.
   union Own {

@@ -9,6 +9,8 @@ extern const core::KernelList forward_bf16;
 extern const core::KernelList forward_fp16;
 extern const core::KernelList backward_bf16;
 extern const core::KernelList backward_fp16;
+extern const core::KernelList strips_bf16;
+extern const core::KernelList strips_fp16;
 extern const core::KernelList general_forward_bf16;
 extern const core::KernelList general_forward_fp16;
 extern const core::KernelList general_backward_bf16;

@@ -113,9 +113,10 @@ struct Destination {
   /// A float32 tensor is overwritten in the forward pass, and added to in the backward.
   template <core::Pass kPass, int kColumns>
   ANYATTN_DEVICE void store(const tile::Accumulator<kColumns>& values, const core::Operand& tensor,
-                            int columns, const tile::Corner& at, Outbox& outbox) const {
+                            int columns, const tile::Corner& at, Outbox& outbox,
+                            int earlier = 0) const {
     if constexpr (Outbox::kExists) {
-      if (is_mapped) return outbox.send(values, mapped, at);
+      if (is_mapped) return outbox.send(values, mapped, at, earlier);
     }
     const attention::Rows rows{tensor, at};
     if (tensor.dtype != core::DType::kFloat32) {
@@ -141,8 +142,8 @@ constexpr core::Kernel table_row(std::string_view family, void (*launch)(const c
           .row_step = tile::kGroupRows,
           .shared_bytes = sizeof(typename Config::Shared),
           .needs_tensor_maps = true,
-          .general = Config::Policy::kGeneral,
-          .surveys_masks = Config::Policy::kGeneral,
+          .general = Config::kGeneralScores,
+          .surveys_masks = Config::kGeneralScores,
           .launch = launch};
 }
 

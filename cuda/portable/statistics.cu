@@ -14,7 +14,7 @@ namespace {
 template <class T>
 struct Summarise {
   core::Operand dout, out, lse, dlse, statistics;
-  int columns;
+  int queries, columns;
   int lanes;  // of a row: a power of 2, at most a warp
   bool out_is_like_dout;
 
@@ -61,6 +61,7 @@ struct Summarise {
       mine[-back].lse_log2[back] = log_sum * std::numbers::log2e_v<float>;
       mine[-back].delta[back] = delta;
     }
+    if (at.token == queries - 1) mine->lse_log2[1] = mine->delta[1] = 0;
   }
 };
 
@@ -70,9 +71,9 @@ void summarise(const core::Launch& launch) {
   const int lanes = static_cast<int>(std::bit_ceil<uint32_t>(core::ceil_div(p.value_dim, kChunk)));
   if (p.batch.product() == 0) return;
   const bool alike = p.out.dtype == p.dout.dtype && p.out.fits_tensor_map(p.value_dim);
-  for_each_chunk(
-      p.each_query(lanes * kChunk), launch.device, launch.context,
-      Summarise<T>{p.dout, p.out, p.lse, p.dlse, p.statistics, p.value_dim, lanes, alike});
+  for_each_chunk(p.each_query(lanes * kChunk), launch.device, launch.context,
+                 Summarise<T>{p.dout, p.out, p.lse, p.dlse, p.statistics, p.queries, p.value_dim,
+                              lanes, alike});
 }
 
 }  // namespace

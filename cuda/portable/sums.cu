@@ -14,54 +14,67 @@ constexpr int kQuads = ptx::kLanes / 4;
 /// counts pieces here, and its column runs over the quads of one piece after another.
 template <class T>
 struct ScaleAndRound {
-  core::Operand sums, dq;
+  core::Operand sums, result;
+  core::Extents extents;
+  int64_t parts;  // adjacent heads of the sums that make one of the result
   float scale;
-  int queries, columns;
-  bool dense;
+  bool dense = result.fits_tensor_map(extents.column);
 
   __device__ void operator()(const Chunk& at) const {
     const int quad = at.column / kChunk % kQuads, piece = at.column / kChunk / kQuads;
     const int64_t first = at.token * SumPiece::kRows;
-    const float4* from =
-        attention::first_piece(sums, at.batch, first, at.head)[piece].lanes + 4 * quad;
-    Elements<T> rows[tile::kHalves];
+    float upper[kChunk] = {}, lower[kChunk] = {};
+#pragma unroll 1
+    for (int64_t head = at.head * parts; head < (at.head + 1) * parts; ++head) {
+      const float4* from =
+          attention::first_piece(sums, at.batch, first, head)[piece].lanes + 4 * quad;
 #pragma unroll
-    for (int lane = 0; lane < 4; ++lane) {
-      const float4 x = from[lane];
-      rows[0].values[2 * lane] = scale * x.x, rows[0].values[2 * lane + 1] = scale * x.y;
-      rows[1].values[2 * lane] = scale * x.z, rows[1].values[2 * lane + 1] = scale * x.w;
+      for (int lane = 0; lane < 4; ++lane) {
+        const float4 x = from[lane];
+        upper[2 * lane] += x.x, upper[2 * lane + 1] += x.y;
+        lower[2 * lane] += x.z, lower[2 * lane + 1] += x.w;
+      }
     }
-    store(rows[0], {at.batch, first + quad, at.head, piece * kChunk});
-    store(rows[1], {at.batch, first + quad + kQuads, at.head, piece * kChunk});
+    store(upper, {at.batch, first + quad, at.head, piece * kChunk});
+    store(lower, {at.batch, first + quad + kQuads, at.head, piece * kChunk});
   }
 
-  __device__ void store(const Elements<T>& chunk, const Chunk& at) const {
-    if (at.token < queries) store_chunk(chunk, dq, at, columns, dense);
+  __device__ void store(const float (&values)[kChunk], const Chunk& at) const {
+    Elements<T> chunk;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) chunk.values[i] = scale * values[i];
+    if (at.token < extents.token) store_chunk(chunk, result, at, extents.column, dense);
   }
 };
 
-template <class T>
-void scale_and_round(const core::Launch& launch) {
-  const core::Problem& p = launch.problem;
-  const ScaleAndRound<T> body{p.dq_sums, p.dq,  attention::narrowed(p.scale),
-                              p.queries, p.dim, p.dq.fits_tensor_map(p.dim)};
-  core::Extents extents = p.dq_sums_extents();
-  extents.token /= SumPiece::kRows, extents.column *= kQuads;
-  for_each_chunk(extents, launch.device, launch.context, body);
+void scale_and_round(const core::Operand& sums, const core::Operand& result,
+                     const core::Extents& extents, int64_t parts, float scale,
+                     const core::Launch& launch) {
+  core::Extents quads = core::Problem::in_whole_pieces(extents);
+  quads.token /= SumPiece::kRows, quads.column *= kQuads;
+  attention::with_type(result.dtype, [&]<class T>(T) {
+    for_each_chunk(quads, launch.device, launch.context,
+                   ScaleAndRound<T>{sums, result, extents, parts, scale});
+  });
 }
 
 }  // namespace
 
 void clear_dq_sums(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
-  const core::Extents extents = p.dq_sums_extents();
+  const core::Extents extents = core::Problem::in_whole_pieces(p.q_extents());
   const int64_t floats = extents.batch.product() * extents.token * extents.head * extents.column;
   runtime::zero(p.dq_sums.data, floats * sizeof(float), launch.device, launch.context);
 }
 
 void finish_dq(const core::Launch& launch) {
-  attention::with_half_type(launch.problem.dq.dtype,
-                            [&]<class T>(T) { scale_and_round<T>(launch); });
+  const core::Problem& p = launch.problem;
+  scale_and_round(p.dq_sums, p.dq, p.q_extents(), 1, attention::narrowed(p.scale), launch);
+}
+
+void finish_dbias(const core::Launch& launch) {
+  const core::Problem& p = launch.problem;
+  scale_and_round(p.dbias_sums, p.dbias, p.extents_of(p.dbias), launch.queries.parts, 1, launch);
 }
 
 }  // namespace anyattn::portable

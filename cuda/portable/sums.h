@@ -1,4 +1,4 @@
-// The steps before and after a kernel that adds dq up in `dq_sums`. The device must be current.
+// The steps around a kernel that adds to `dq_sums` or `dbias_sums`. The device must be current.
 #pragma once
 
 #include "core/kernel.h"
@@ -9,5 +9,8 @@ void clear_dq_sums(const core::Launch& launch);
 
 /// Writes dq: the sums, scaled and rounded.
 void finish_dq(const core::Launch& launch);
+
+/// Writes dbias: the sums' parts, added up and rounded.
+void finish_dbias(const core::Launch& launch);
 
 }  // namespace anyattn::portable

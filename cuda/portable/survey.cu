@@ -33,6 +33,7 @@ struct PackMask {
       bits.row_of<uint32_t>(at.batch, query, at.head)[word] = packed;
       shown |= packed, hidden |= ~packed & existing;
     }
+    if (!query_cells.present) return;
     const uint32_t showing = __ballot_sync(ptx::kAllLanes, shown != 0);
     const uint32_t hiding = __ballot_sync(ptx::kAllLanes, hidden != 0);
     const int64_t cell = 2 * at.column + ptx::lane_index();

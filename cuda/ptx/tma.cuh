@@ -19,6 +19,12 @@ ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t 
                                   &landed.word);
 }
 
+/// The same for a run of memory. It starts and ends on multiples of 16 bytes.
+ANYATTN_DEVICE void tma_load(void* to, const void* from, uint32_t bytes, Mbarrier& landed) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_shared, cuda::ptx::space_global, to, from, bytes,
+                           &landed.word);
+}
+
 /// Starts copying a box out. Call from one thread. Any part outside the tensor is dropped.
 ANYATTN_DEVICE void tma_store(const CUtensorMap& tensor, const int32_t (&at)[4], const void* from) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &tensor, at,
@@ -39,6 +45,11 @@ ANYATTN_DEVICE void tma_add_floats(void* to, const void* from, uint32_t bytes) {
 template <int kPending = 0>
 ANYATTN_DEVICE void wait_for_tma_stores() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
+}
+
+/// Returns once they have all been written too, so that no later one can overtake them.
+ANYATTN_DEVICE void complete_tma_stores() {
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
 }
 
 ANYATTN_DEVICE void prefetch(const CUtensorMap& tensor) {

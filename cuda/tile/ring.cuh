@@ -75,10 +75,10 @@ class Ring {
   /// The items that have passed. Unless the depth is a power of 2, it wraps after two laps.
   ANYATTN_DEVICE uint32_t count() const { return count_; }
 
-  /// The position after this one, to wait for while the front is still held.
-  ANYATTN_DEVICE Ring next() const {
+  /// The position after this one, to wait for while the front is still held. Or else this one.
+  ANYATTN_DEVICE Ring next(bool moves = true) const {
     Ring ahead = *this;
-    ahead.advance();
+    if (moves) ahead.advance();
     return ahead;
   }
 

@@ -1,6 +1,6 @@
 """Exact, memory-efficient attention for PyTorch, JAX, CuPy and NumPy."""
 
-from ._api import Gradients, attention, attention_backward, explain
+from ._api import Gradients, attention, attention_backward, explain, triangle_attention
 from ._core import Plan, UnsupportedError
 from ._info import BuildInfo, build_info
 
@@ -15,4 +15,5 @@ __all__ = [
     "attention_backward",
     "build_info",
     "explain",
+    "triangle_attention",
 ]

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Array = TypeVar("Array")
+Precision = Literal["float32", "tf32"]
+_SWAPPED = (
+    "(triangle_attention takes q, k and v as [B, N, H, S, D], and passes on [B, N, S, H, D].)"
+)
 
 
 class Gradients(NamedTuple):
@@ -129,6 +133,71 @@ def attention_backward(
     framework, settings = _describe(arrays, options)
     results = framework.run(Call(arrays, settings, every_gradient(arrays)))
     return Gradients(*(results.get(f"d{name}") for name in Gradients._fields))
+
+
+@overload
+def triangle_attention(
+    q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
+    scale: float | None = None, *, return_lse: Literal[False] = False,
+    deterministic: bool = False, precision: Precision | None = None,
+) -> Array: ...  # fmt: skip
+@overload
+def triangle_attention(
+    q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
+    scale: float | None = None, *, return_lse: Literal[True],
+    deterministic: bool = False, precision: Precision | None = None,
+) -> tuple[Array, Array]: ...  # fmt: skip
+@overload
+def triangle_attention(
+    q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
+    scale: float | None = None, *, return_lse: bool,
+    deterministic: bool = False, precision: Precision | None = None,
+) -> Array | tuple[Array, Array]: ...  # fmt: skip
+def triangle_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    bias: Any,
+    mask: Any = None,
+    scale: float | None = None,
+    *,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    precision: Precision | None = None,
+) -> Any:
+    """Compute AlphaFold's triangle attention: N rows of attention that share one bias.
+
+    It is `attention` with the heads before the tokens, as cuEquivariance has them. A row whose keys
+    are all masked gives out = 0 and lse = -inf. PyTorch and JAX can differentiate it.
+
+    Args:
+        q: `[B, N, H, Sq, D]`, with any strides. There may be more or fewer axes before H.
+        k, v: `[B, N, H, Sk, D]`.
+        bias: `[B, 1, H, Sq, Sk]`, of any float type and layout.
+        mask: Booleans `[B, N, 1, 1, Sk]`. True keeps.
+        scale: Multiplies q k^T but not the bias; `D ** -0.5` by default.
+        return_lse: Also return each row's log-sum-exp, `[B, N, H, Sq]`.
+        deterministic: Promises gradients that are bit-identical from run to run.
+        precision: "float32" or "tf32". It concerns only float32 inputs on a GPU.
+
+    Returns:
+        out, `[B, N, H, Sq, D]`, with its axes in q's order in memory; or `(out, lse)`.
+    """
+    if precision not in (None, "float32", "tf32"):
+        raise ValueError(f'attention: precision is {precision!r}; it must be "float32" or "tf32".')
+    options = {"bias": bias, "mask": mask, "scale": scale, "deterministic": deterministic}
+    framework, call = _describe_forward(q, k, v, return_lse, None, None, options)
+    for name in "qkv":
+        if call.arrays[name].ndim < 3:
+            raise ValueError(
+                f"attention: {name} has shape {tuple(call.arrays[name].shape)}; triangle_attention "
+                "takes [B, N, H, S, D], or at least the last three."
+            )
+    try:
+        results = framework.run_heads_first(call)
+    except ValueError as error:
+        raise ValueError(f"{error} {_SWAPPED}") from None
+    return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
 @_options.shows_options

@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 Passes = Literal["forward", "backward", "both"]
 Scores = Literal["bias", "bias gradient", "dropout", "softcap", "alibi", "documents", "blocks"]
+# The batch is the rows of a triangle attention. Its arrays are dense, its bias is of q's type
+# and its mask keeps everything, but for what these say.
+Triangle = Literal["triangle", "bias + 100, 90% kept", "half padding", "a model's views"]
 DOCUMENTS = 8  # in a row, of one length
 BLOCK, BLOCK_PERIOD = 128, 4  # the mask keeps one square of this size in so many
 _FORWARD_PASSES_OF_WORK = {"forward": 1, "backward": 2.5, "both": 3.5}
@@ -28,8 +31,12 @@ class Case:
     deterministic: bool = False
     dtype: str | None = None  # if not the device's usual one
     scores: Scores | None = None
+    triangle: Triangle | None = None
 
     def __str__(self) -> str:
+        if self.triangle:
+            name = f"n{self.batch} s{self.length} h{self.heads} d{self.dim} {self.passes}"
+            return name if self.triangle == "triangle" else f"{name}, {self.triangle}"
         length = f"s{self.length}" if self.queries is None else f"q{self.queries} s{self.length}"
         batch = f"packed{len(self.packed)}" if self.packed else f"b{self.batch}"
         mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
@@ -42,6 +49,10 @@ class Case:
         q = self.batch, self.queries or self.length, self.heads, self.dim
         kv = self.batch, self.length, self.kv_heads or self.heads, self.dim
         return [q, kv, kv] if self.passes == "forward" else [q, kv, kv, q]
+
+    @property
+    def has_dbias(self) -> bool:
+        return self.scores == "bias gradient" or (bool(self.triangle) and self.passes != "forward")
 
     @property
     def offsets(self) -> list[int]:
@@ -58,13 +69,7 @@ class Case:
             (self.queries or length) * (self.window or (length / 2 if self.causal else length))
             for length in self.packed or [self.length]
         )
-        scores /= (
-            DOCUMENTS
-            if self.scores == "documents"
-            else BLOCK_PERIOD
-            if self.scores == "blocks"
-            else 1
-        )
+        scores /= {"documents": DOCUMENTS, "blocks": BLOCK_PERIOD}.get(self.scores or "", 1)
         return (
             4 * self.batch * self.heads * scores * self.dim * _FORWARD_PASSES_OF_WORK[self.passes]
         )
@@ -111,6 +116,17 @@ _SCORES = [
     Case(4, 8192, 16, 128, scores="blocks"),
 ]
 
+_TRIANGLES = [
+    *(Case(n, n, 4, 32, triangle="triangle") for n in (256, 384, 768, 1024, 2048, 3000)),
+    *(Case(n, n, 4, dim, triangle="triangle") for n, dim in ((768, 16), (768, 64), (2000, 128))),
+    Case(32, 3072, 4, 32, triangle="triangle"),
+    *(Case(n, n, 4, 32, triangle="bias + 100, 90% kept") for n in (768, 1024, 2048, 3000)),
+    Case(768, 768, 4, 32, triangle="half padding"),
+    Case(768, 768, 4, 32, triangle="a model's views"),
+    Case(32, 3072, 4, 32, triangle="a model's views"),
+]
+_PLAIN_TRIANGLES = [case for case in _TRIANGLES if case.triangle == "triangle"]
+
 _ONE_KEY_HEAD = Case(2, 8192, 16, 128, causal=True, kv_heads=1)
 _GPU_BACKWARD = _each([*_GPU_GRID, _ONE_KEY_HEAD], passes="backward")
 _CPU_TRAINING = _each([case for case in _CPU_GRID if case.queries is None], passes="both")
@@ -127,6 +143,9 @@ SUITES: dict[str, dict[str, list[Case]]] = {
     "scores-backward": {
         "cuda": _each([*_SCORES, Case(4, 4096, 16, 128, scores="bias gradient")], passes="backward")
     },
+    "triangle": {"cuda": _TRIANGLES},
+    "triangle-training": {"cuda": _each([*_PLAIN_TRIANGLES, *_TRIANGLES[-3:]], passes="both")},
+    "triangle-memory": {"cuda": [*_PLAIN_TRIANGLES, *_each(_PLAIN_TRIANGLES, passes="both")]},
     "training": {"cpu": _CPU_TRAINING},
     "training-bfloat16": {"cpu": _each(_CPU_TRAINING, dtype="bfloat16")},
     "packed": {"cuda": [_packed(_LENGTHS, 32, 8)]},

@@ -49,6 +49,8 @@ def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, resu
             _compare(got, want, tolerance)
     if case.passes != "forward":
         _check_key_side(machine, inputs, results[:3], tolerance)
+    if case.triangle and case.has_dbias:
+        _check_shared_dbias(machine, inputs, scores, results[3], tolerance)
 
 
 def _added(case: Case, machine: Machine, scores: Options, positions: Matrix, end: int) -> Matrix:
@@ -60,7 +62,8 @@ def _added(case: Case, machine: Machine, scores: Options, positions: Matrix, end
         offsets, keys, "right"
     )
     if "mask" in scores:
-        hidden |= machine.to_float64(scores["mask"][rows]) == 0
+        mask = scores["mask"].expand(case.batch, case.heads, case.length, case.length)
+        hidden |= machine.to_float64(mask[end, end, rows]) == 0
     if "key_range" in scores:
         start, stop = (machine.to_float64(x[rows])[:, None] for x in scores["key_range"])
         hidden |= (keys < start) | (keys >= stop)
@@ -97,6 +100,22 @@ def _check_key_side(machine: Machine, inputs: list[Any], results: Any, tolerance
 
     _compare(total(1, dk, k), total(group, dq, q), tolerance)
     _compare(total(1, dv), total(group, dout), tolerance)
+
+
+def _check_shared_dbias(
+    machine: Machine, inputs: list[Any], scores: Options, dbias: Any, tolerance: float
+) -> None:
+    """The last head's last query, over every row."""
+    q, k, v, dout = (x[:, :, -1] for x in inputs)
+
+    def products(query: Any, keys: Any) -> Any:
+        return (machine.widened(keys) @ machine.widened(query)[..., None])[..., 0]
+
+    logits = products(q[:, -1], k) * q.shape[-1] ** -0.5 + scores["bias"].detach()[0, -1, -1]
+    weights = logits.masked_fill(~scores["mask"][:, 0, 0], -math.inf).softmax(-1).nan_to_num()
+    arriving = products(dout[:, -1], v)
+    want = (weights * (arriving - (weights * arriving).sum(-1, keepdim=True))).sum(0)
+    _compare(machine.to_float64(dbias[0, -1, -1]), machine.to_float64(want), tolerance)
 
 
 def _compare(got: Matrix, want: Matrix, tolerance: float) -> None:

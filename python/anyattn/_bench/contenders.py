@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._api import attention, attention_backward
+from .._api import attention, attention_backward, triangle_attention
 from .cases import Case
 from .machines import Machine, OffStream, Thunk
 from .scores import Options
@@ -57,7 +57,7 @@ def _through_autograd(
     if dout is None:
         return functools.partial(forward, *given)
     leaves = [x.detach().requires_grad_() for x in given]
-    wanted = [*leaves, scores["bias"]] if scores and case.scores == "bias gradient" else leaves
+    wanted = [*leaves, scores["bias"]] if scores and case.has_dbias else leaves
     if case.passes == "both":
         return lambda: torch.autograd.grad(forward(*leaves), wanted, dout)
     return functools.partial(torch.autograd.grad, forward(*leaves), wanted, dout, retain_graph=True)
@@ -119,6 +119,13 @@ def _flex(scores: Options, case: Case, *inputs: Any) -> Thunk:
     return _heads_first(functools.partial(compiled, **options), scores, case, *inputs)
 
 
+def _triangle(function: Callable[..., Any], scores: Options, case: Case, *inputs: Any) -> Thunk:
+    def forward(*given: Any) -> Any:
+        return function(*(x[None] for x in (*given, scores["bias"], scores["mask"]))).squeeze(0)
+
+    return _heads_first(forward, scores, case, *inputs)
+
+
 def _flash_attention_3(module: Any, case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
     if not case.packed:
         forward = functools.partial(module.flash_attn_func, causal=case.causal)
@@ -169,6 +176,11 @@ def peers(case: Case, machine: Machine, scores: Options) -> dict[str, Binder]:
 
 def contenders(case: Case, machine: Machine, scores: Options) -> dict[str, tuple[Binder, Case]]:
     """Return each contender, and the case that it computes. Two options race our own plain call."""
+    if case.triangle:
+        functions: dict[str, Callable[..., Any]] = {OURS: triangle_attention}
+        if module := _try_import("cuequivariance_ops_torch"):
+            functions["cuEquivariance"] = module.triangle_attention
+        return {n: (functools.partial(_triangle, f, scores), case) for n, f in functions.items()}
     bind = functools.partial(_ours, scores)
     ours: dict[str, tuple[Binder, Case]] = {OURS: (bind, case)}
     if case.window:

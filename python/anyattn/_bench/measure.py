@@ -12,7 +12,7 @@ from .cases import Case, measures_memory
 from .check import check
 from .contenders import OURS, contenders
 from .machines import Machine, OffStream, Thunk, TorchCuda
-from .scores import score_options
+from .scores import inputs_of, score_options
 
 ROUNDS = 5
 REST_SECONDS = 0.03
@@ -54,7 +54,7 @@ def measure(suite: str, case: Case, machine: Machine, sustained: bool) -> Row:
     row = Row(suite, str(case), case.flops)
     calls: dict[str, Thunk] = {}
     with _recording_failure(row, OURS):
-        inputs = [machine.randn(shape, case.dtype or machine.dtype) for shape in case.shapes]
+        inputs = inputs_of(case, machine)
         options = score_options(case, machine)
         for name, (bind, computed) in contenders(case, machine, options).items():
             with _recording_failure(row, name):

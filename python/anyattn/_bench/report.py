@@ -15,7 +15,17 @@ def rate_unit(device: str) -> tuple[str, float]:
 
 
 def _quantity(suite: str, device: str) -> str:
-    return "MB beyond the results" if measures_memory(suite) else rate_unit(device)[0]
+    if measures_memory(suite):
+        return "MB beyond the results"
+    return "ms" if suite.startswith("triangle") else rate_unit(device)[0]
+
+
+def _figure(row: Row, name: str, device: str) -> float:
+    if name not in row.seconds:
+        return row.bytes_beyond_output.get(name, 0) / 1e6
+    if _quantity(row.suite, device) == "ms":
+        return 1e3 * row.seconds[name]
+    return row.flops / row.seconds[name] / rate_unit(device)[1]
 
 
 def _names(rows: list[Row]) -> list[str]:
@@ -25,15 +35,15 @@ def _names(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys([OURS, *seen]))
 
 
-def _cell(row: Row, name: str, unit: float) -> str:
+def _cell(row: Row, name: str, device: str) -> str:
     if name in row.failures:
         return "out of memory" if row.failures[name] == "out of memory" else "failed"
+    figure = _figure(row, name, device)
     if name in row.bytes_beyond_output:
-        return f"{row.bytes_beyond_output[name] / 1e6:.3f}"
+        return f"{figure:.3f}"
     if name not in row.seconds:
         return ""
-    rate = row.flops / row.seconds[name] / unit
-    return f"{rate:.0f}" if rate >= 20 else f"{rate:.1f}"
+    return f"{figure:.0f}" if figure >= 100 else f"{figure:#.3g}"
 
 
 def _markdown(lines: list[list[str]]) -> str:
@@ -47,14 +57,13 @@ def _markdown(lines: list[list[str]]) -> str:
 
 def table(suite: str, rows: list[Row], device: str) -> str:
     """Return one suite's rows as Markdown."""
-    _, unit = rate_unit(device)
     names = _names(rows)
     ratios = {row.case: row.ratio for row in rows if row.ratio is not None}
     lines = [["case", *names, "ratio"]]
     for row in rows:
         ratio = f"{row.ratio:.2f}" if row.ratio else ""
         lines.append(
-            [row.case + " (graph)" * row.graphed, *(_cell(row, n, unit) for n in names), ratio]
+            [row.case + " (graph)" * row.graphed, *(_cell(row, n, device) for n in names), ratio]
         )
     title = _quantity(suite, device)
     parts = [f"## {suite}, {title}", _markdown(lines if ratios else [line[:-1] for line in lines])]
@@ -74,7 +83,6 @@ def plot(suites: dict[str, list[Row]], title: str, device: str, path: Path) -> N
     """Draw a bar for each contender and case. Raises ImportError without Matplotlib."""
     from matplotlib.figure import Figure
 
-    _, unit = rate_unit(device)
     heights = [len(rows) * 0.34 + 0.9 for rows in suites.values()]
     figure = Figure(figsize=(10, sum(heights) + 0.5), layout="constrained")
     figure.suptitle(title)
@@ -86,12 +94,7 @@ def plot(suites: dict[str, list[Row]], title: str, device: str, path: Path) -> N
         names = _names(rows)
         for index, name in enumerate(names):
             places = [i + 0.8 * ((index + 0.5) / len(names) - 0.5) for i in range(len(rows))]
-            sizes = [
-                row.flops / row.seconds[name] / unit
-                if name in row.seconds
-                else row.bytes_beyond_output.get(name, 0) / 1e6
-                for row in rows
-            ]
+            sizes = [_figure(row, name, device) for row in rows]
             axes.barh(places, sizes, 0.8 / len(names), label=name, color=colours[name])
         axes.set_yticks(range(len(rows)), [row.case for row in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)

@@ -1,4 +1,4 @@
-"""The options of a case that changes its scores. Every contender, and the check, reads these."""
+"""A case's inputs, and the options that change its scores. Every contender gets the same."""
 
 from __future__ import annotations
 
@@ -10,15 +10,39 @@ from .machines import Machine
 Options = dict[str, Any]
 
 
+def inputs_of(case: Case, machine: Machine) -> list[Any]:
+    dtype = case.dtype or machine.dtype
+    if case.triangle in (None, "a model's views"):
+        return [machine.randn(shape, dtype) for shape in case.shapes]
+    return [machine.randn((n, h, s, d), dtype).swapaxes(1, 2) for n, s, h, d in case.shapes]
+
+
+def _triangle_options(case: Case, machine: Machine) -> Options:
+    torch, length = machine.torch, case.length
+    mask = torch.ones((case.batch, 1, 1, length), dtype=torch.bool, device=machine.device)
+    if case.triangle == "a model's views":
+        bias = machine.randn((1, length, length, case.heads), "float32").permute(0, 3, 1, 2)
+    else:
+        bias = machine.randn((1, case.heads, length, length), case.dtype or machine.dtype)
+    if case.triangle == "bias + 100, 90% kept":
+        bias, mask = bias + 100, torch.rand(mask.shape, device=machine.device) < 0.9
+    if case.triangle == "half padding":  # in the middle, since the ends are what is checked
+        padding = slice(length // 4, 3 * length // 4)
+        mask[padding] = mask[..., padding] = False
+    return {"bias": bias.requires_grad_(case.has_dbias), "mask": mask}
+
+
 def score_options(case: Case, machine: Machine) -> Options:
     """Such a case needs PyTorch."""
+    if case.triangle:
+        return _triangle_options(case, machine)
     if case.scores is None:
         return {}
     torch, length = machine.torch, case.length
     tokens = torch.arange(length, device=machine.device, dtype=torch.int32)
     if case.scores in ("bias", "bias gradient"):
         bias = machine.randn((case.batch, case.heads, length, length), case.dtype or machine.dtype)
-        return {"bias": bias.requires_grad_(case.scores == "bias gradient")}
+        return {"bias": bias.requires_grad_(case.has_dbias)}
     if case.scores == "alibi":
         return {"alibi_slopes": torch.exp2(-8 * (tokens[: case.heads] + 1) / case.heads)}
     if case.scores == "documents":

@@ -48,6 +48,10 @@ class ArrayApi(EagerFramework):
         dtype = getattr(namespace, checked.dtype.name)
         return namespace.asarray(checked.tolist(), dtype=dtype, device=like.device)
 
+    def swap_heads(self, array: Any) -> Any:
+        *batch, heads, tokens, dim = range(array.ndim)
+        return array.__array_namespace__().permute_dims(array, (*batch, tokens, heads, dim))
+
     def export(self, name: str, array: Any) -> _core.Tensor:
         return _core.Tensor(capsule(array, self.stream(array) or None))
 

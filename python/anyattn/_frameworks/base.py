@@ -14,6 +14,7 @@ from .. import _core
 Layout = tuple[Sequence[int], Sequence[int], str]
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+LIKE_Q = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")  # [*batch, tokens, heads, dim]
 NO_SLOPE_GRADIENT = (
     "attention: alibi_slopes has no gradient. {} them, or to learn them, pass the distances times "
     "the slopes as bias."
@@ -72,6 +73,18 @@ class Framework(ABC):
     @abstractmethod
     def run(self, call: Call) -> dict[str, Any]:
         """Return the call's results, at least, by name."""
+
+    def swap_heads(self, array: Any) -> Any:
+        """Return a view in which the heads and the tokens have changed places."""
+        return array.swapaxes(-3, -2)
+
+    def with_heads_swapped(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.swap_heads(x) if name in LIKE_Q else x for name, x in arrays.items()}
+
+    def run_heads_first(self, call: Call) -> dict[str, Any]:
+        """Like `run`, for arrays that are [*batch, heads, tokens, dim]."""
+        arrays = self.with_heads_swapped(call.arrays)
+        return self.with_heads_swapped(self.run(Call(arrays, call.settings, call.results)))
 
     @abstractmethod
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:

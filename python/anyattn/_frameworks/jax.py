@@ -80,8 +80,9 @@ def _differentiable(call: Call) -> Arrays:
 def attention(
     arrays: Arrays, settings: tuple[Any, ...], results: tuple[str, ...], out_dtype: str | None
 ) -> Arrays:
-    call = Call(jax_sharding.varying_alike(arrays), dict(settings), results, out_dtype)
-    return _launch(call) if call.is_backward else _differentiable(call)
+    swap = functools.partial(jax_ffi.swapped_if_heads_first, dict(settings))
+    call = Call(swap(jax_sharding.varying_alike(arrays)), dict(settings), results, out_dtype)
+    return swap(_launch(call) if call.is_backward else _differentiable(call))
 
 
 class Jax(Framework):
@@ -116,6 +117,10 @@ class Jax(Framework):
         _check_placement(call)
         settings = tuple(call.settings.items())
         return dict(attention(call.arrays, settings, call.results, call.out_dtype))
+
+    def run_heads_first(self, call: Call) -> Arrays:
+        """JAX has no views. The axes are swapped under jit, and again at the custom call."""
+        return self.run(call._replace(settings=call.settings | {jax_ffi.HEADS_FIRST: True}))
 
 
 def _with_seed_in_words(call: Call) -> Call:

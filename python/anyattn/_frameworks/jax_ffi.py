@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +15,12 @@ from jax.interpreters import mlir
 
 from .. import _core
 from .._info import CPU, CUDA
-from .base import Call, output_layouts, plan_call
+from .base import LIKE_Q, Call, output_layouts, plan_call
 
 Device = tuple[int, int]
 _TARGET = "anyattn"
+# A setting: in memory, the arrays that are like q have their heads before their tokens.
+HEADS_FIRST = "heads_first"
 
 
 def _register_handlers() -> None:
@@ -77,15 +80,24 @@ def checked(call: Call) -> Call:
     return call._replace(arrays=call.arrays | {"q": q})
 
 
+def swapped_if_heads_first(settings: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
+    """XLA cancels a pair of these."""
+    swapped = LIKE_Q if settings.get(HEADS_FIRST) else ()
+    return {name: x.swapaxes(-3, -2) if name in swapped else x for name, x in arrays.items()}
+
+
 def custom_call(call: Call) -> dict[str, Any]:
     """The handler finds its buffers through the attributes that are made here."""
+    swap = functools.partial(swapped_if_heads_first, call.settings)
     results = result_shapes(call)
+    if call.settings.get(HEADS_FIRST):
+        results |= jax.eval_shape(swap, results)
     places = {f"{name}_operand": index for index, name in enumerate(call.arrays)}
     places |= {f"{name}_result": index for index, name in enumerate(results)}
     wide = {bool: np.bool_, int: np.int64, float: np.float64}
     attributes = {name: wide[type(x)](x) for name, x in (call.settings | places).items()}
     launch = jax.ffi.ffi_call(_TARGET, list(results.values()))
-    return dict(zip(results, launch(*call.arrays.values(), **attributes), strict=True))
+    return swap(dict(zip(results, launch(*swap(call.arrays).values(), **attributes), strict=True)))
 
 
 _register_handlers()

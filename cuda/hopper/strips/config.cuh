@@ -1,0 +1,117 @@
+// How a kernel that works in strips spends its registers and shared memory.
+//
+// A block holds a tile of rows for each member of a strip. The columns stream past in blocks: first
+// the bias, which each warp keeps in registers, and then one step for each member.
+#pragma once
+
+#include <numbers>
+#include <type_traits>
+
+#include "attention/gradient.cuh"
+#include "attention/packed_bias.cuh"
+#include "attention/strip.cuh"
+#include "attention/sums.cuh"
+#include "hopper/side.cuh"
+#include "hopper/sweep.cuh"
+
+namespace anyattn::hopper {
+
+/// What one sweep computes. dbias comes with dQ.
+enum class StripResults { kOut, kDq, kDkDv };
+
+struct StripShape {
+  int members;
+  int groups;   ///< Math warpgroups, of 64 rows each
+  int columns;  ///< In a block: 32 or 64
+  int stages;   ///< Steps in shared memory
+  int row_stages;
+  int bias_stages;  ///< A float32 bias takes two for each block
+  int out_slots;
+};
+
+template <class Element, int kHeadDim, StripResults kStripResults, StripShape kShape>
+struct Strips {
+  using T = Element;
+  static constexpr StripResults kResults = kStripResults;
+  static constexpr bool kForward = kResults == StripResults::kOut;
+  static constexpr bool kOfKeys = kResults == StripResults::kDkDv;
+  static constexpr bool kGeneralScores = true;
+  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+  static constexpr int kDim = kHeadDim, kValueDim = kHeadDim, kMembers = kShape.members;
+  static constexpr int kGroups = kShape.groups, kMathWarps = kGroups * tile::kGroupWarps;
+  static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.columns;
+  static constexpr int kStages = kShape.stages, kRowStages = kShape.row_stages;
+  static constexpr int kBiasStages = kShape.bias_stages;
+  static constexpr int kSumPieces = kColumns / attention::SumPiece::kColumns;
+
+  using Registers = tile::RegisterSplit<kGroups>;
+  using Strip = attention::Strip<kMembers>;
+  using RowTiles = std::conditional_t<kForward, ScoredTile<T, tile::kGroupRows, kDim>,
+                                      PairOfTiles<T, tile::kGroupRows, kDim, kDim>>;
+  using ColumnTiles = PairOfTiles<T, kColumns, kDim, kDim>;
+  using BiasPlane = attention::BiasPlane<kRows, kColumns>;
+  using StatisticsTile =
+      tile::SharedList<attention::Statistics, kOfKeys ? kColumns : tile::kGroupRows>;
+  using Outbox = tile::Outbox<T, decltype(ColumnTiles::paired)::kPanelColumns, kShape.out_slots>;
+
+  struct Rows {
+    RowTiles of[kMembers][kGroups];
+  };
+
+  /// What travels with one member's block of columns.
+  struct alignas(16) Step {
+    uint32_t keys[kColumns / 32];  ///< On the query side, a bit for each that the member sees
+    int32_t first_column;
+    int32_t is_last;  ///< Of the strip's blocks
+  };
+
+  /// A warp's own memory: for dbias during a sweep, and for the results after it.
+  union Own {
+    std::conditional_t<kResults == StripResults::kDq, attention::SumPiece[kSumPieces], std::byte> dbias;
+    Outbox box;
+  };
+
+  struct Shared {
+    Rows rows[kRowStages];
+    ColumnTiles columns[kStages];
+    BiasPlane bias[kBiasStages];
+    Own own[kMathWarps];
+    /// They travel with the queries.
+    StatisticsTile statistics[kForward ? 1 : kOfKeys ? kStages : kRowStages * kMembers * kGroups];
+    Step steps[kStages];
+    Strip strips[kWorkStages];
+    tile::RingBarriers<kWorkStages> strip_barriers;
+    tile::RingBarriers<kRowStages> row_barriers;
+    tile::RingBarriers<kStages> column_barriers;
+    tile::RingBarriers<kBiasStages> bias_barriers;
+
+    ANYATTN_DEVICE void init() {
+      strip_barriers.init(kMathWarps), row_barriers.init(kMathWarps);
+      column_barriers.init(kMathWarps), bias_barriers.init(kMathWarps);
+    }
+
+    ANYATTN_DEVICE StatisticsTile& row_statistics(int slot, int member, int group) {
+      return statistics[(slot * kMembers + member) * kGroups + group];
+    }
+  };
+
+  struct Params {
+    core::Problem problem;
+    attention::StripQueue<kSide, kRows, kMembers> queue;
+    attention::BiasLayout bias{problem, kSide, kColumns};
+    float scale = attention::narrowed(problem.scale);
+    float scale_log2 = attention::narrowed(problem.scale * std::numbers::log2e);
+    SideMaps rows = RowTiles::maps(problem, kOfKeys);
+    SideMaps columns = ColumnTiles::maps(problem, !kOfKeys);
+    tile::MappedTensor statistics = runtime::tensor_map<StatisticsTile>(problem.statistics, 4);
+    Destination<T, Outbox> d_scored{kOfKeys ? problem.dk : problem.dq, problem.dim};
+    Destination<T, Outbox> values{kForward ? problem.out : problem.dv, problem.value_dim};
+
+    explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}
+  };
+
+  ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
+  ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
+};
+
+}  // namespace anyattn::hopper
