@@ -12,7 +12,7 @@ from backends import arriving, coin, inputs, randn
 def check(torch_backend):
     """Checks both passes, and that a GPU takes them in strips."""
 
-    def run(q, k, v, backward_in_strips=True, **options):
+    def run(q, k, v, backward_in_strips=True, dlse=None, **options):
         if torch_backend.on_gpu:
             given = [torch_backend.put(x) for x in (q, k, v)]
             for backward, expected in ((False, True), (True, backward_in_strips)):
@@ -20,7 +20,7 @@ def check(torch_backend):
                     *given, backward=backward, **torch_backend.put_options(options)
                 )
                 assert ("strips" in plan.kernel) == expected
-        return torch_backend.check_both(q, k, v, **options)
+        return torch_backend.check_both(q, k, v, dlse=dlse, **options)
 
     return run
 

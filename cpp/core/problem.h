@@ -237,7 +237,7 @@ struct Problem {
             round_up<int64_t>(sums.column, kSumColumns)};
   }
 
-  /// The type in which a GPU's kernel reads the bias.
+  /// The narrowest type in which a GPU's kernel can read the bias.
   [[nodiscard]] DType readable_bias_dtype() const {
     return bias.dtype == q.dtype ? q.dtype : DType::kFloat32;
   }

@@ -7,6 +7,8 @@ namespace {
 
 /// Under this many queries or keys, the packed bias would be mostly padding.
 constexpr int32_t kLeastTokens = 16;
+/// With this many sharers, the time to pack a bias no longer counts.
+constexpr int64_t kSharersToWiden = 128;
 /// However few sequences there are, an ordered dbias may have this many float32 sums.
 constexpr int64_t kLeastParts = 2;
 
@@ -42,6 +44,13 @@ bool suits_strips(const Workload& workload) {
          Problem::is_usual(p.scale) && suits_gradients(workload);
 }
 
+DType packed_bias_dtype(const Problem& p) {
+  // With small heads, unpacking 16 bits costs the forward pass more than reading 32.
+  const bool widens = p.pass == Pass::kForward && std::max(p.dim, p.value_dim) <= 32 &&
+                      p.terms_of(p.bias).batch.product() >= kSharersToWiden;
+  return widens ? DType::kFloat32 : p.readable_bias_dtype();
+}
+
 int64_t order_strips(const Kernel& kernel, const Problem& p, Side side, const Device& device,
                      Schedule& schedule) {
   const bool of_queries = side == Side::kQueries, adds = of_queries && p.dbias.present;
@@ -60,8 +69,7 @@ int64_t order_strips(const Kernel& kernel, const Problem& p, Side side, const De
     return tiles * schedule.parts;
   }
   // Each half of the L2 keeps its own copy of what it reads, and q, k and v pass through as well.
-  const int64_t score_bytes =
-      size_of(p.readable_bias_dtype()) + (adds ? size_of(DType::kFloat32) : 0);
+  const int64_t score_bytes = size_of(packed_bias_dtype(p)) + (adds ? size_of(DType::kFloat32) : 0);
   const int64_t tile_bytes = rows * (of_queries ? p.keys : p.queries) * score_bytes;
   const int64_t most = std::max<int64_t>(device.cache_bytes / 4 / tile_bytes, 1);
   schedule.cached_tiles = ceil_div(tiles, ceil_div(tiles, most));

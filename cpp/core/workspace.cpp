@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/strips.h"
+
 namespace anyattn::core {
 namespace {
 
@@ -79,7 +81,7 @@ void stage_strips(const Workload& workload, int64_t parts, std::vector<Staging>&
   const Extents padded{p.batch, round_up<int64_t>(p.queries, Problem::kCell), p.heads,
                        round_up<int64_t>(p.keys, Problem::kCell)};
   stagings.push_back(
-      stage({Role::kScratch, "bias", &Problem::packed_bias, p.readable_bias_dtype(), padded},
+      stage({Role::kScratch, "bias", &Problem::packed_bias, packed_bias_dtype(p), padded},
             p.bias.strides, workload));
   if (!p.dbias.present) return;
   stagings.push_back(stage({Role::kTally,

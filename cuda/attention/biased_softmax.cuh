@@ -9,7 +9,6 @@
 #include <type_traits>
 
 #include "attention/softmax.cuh"
-#include "tile/warpgroup.cuh"
 
 namespace anyattn::attention {
 
@@ -19,38 +18,23 @@ class BiasedSoftmax {
   using Scores = tile::Accumulator<kKeys>;
   using Weights = tile::Fragment<T, kKeys>;
 
-  /// Turns the base-2 exponents, scale * scores + bias, into weights. hide(scores) must set those
-  /// of masked keys to -inf. `out` is rescaled if a reference has to move.
-  template <class Hide, int kColumns>
-  ANYATTN_DEVICE void advance(Scores& scores, float scale, const Scores& bias, Hide hide,
-                              Weights& weights, tile::Accumulator<kColumns>& out) {
-    const auto exponent = [&](int half, int n) {
-      return fmaf(scores.at(half, n), scale, bias.at(half, n));
-    };
-    if (!shifted_) {
-      hide(scores);
-      const tile::PerRow sums = exponentiate(weights, exponent);
-      const float upper = sum_[0] + sums[0], lower = sum_[1] + sums[1];
-      if (ptx::all_lanes(fminf(upper, lower) > kLeastSum && upper + lower < kGreatestSum)) {
-        sum_ = {upper, lower};
-        return;
-      }
-      shifted_ = true;
-      if (sum_[0] == 0) reference_ = {-FLT_MAX, -FLT_MAX};  // it was the first block
-      tile::pin(scores);  // or the exponents are kept for here, in registers of their own
-    }
-    scores.transform([&](float, int half, int n) { return exponent(half, n); });
-    hide(scores);  // after the bias, which may be NaN there
-    advance_shifted(scores, weights, out);
+  /// Sets each weight to 2^exponent(half, n). If that fails, nothing has been counted, and this and
+  /// all later blocks must be shifted.
+  template <class Exponent>
+  ANYATTN_DEVICE bool try_unshifted(Weights& weights, Exponent exponent) {
+    const tile::PerRow sums = exponentiate(weights, exponent);
+    const float upper = sum_[0] + sums[0], lower = sum_[1] + sums[1];
+    if (!ptx::all_lanes(fminf(upper, lower) > kLeastSum && upper + lower < kGreatestSum))
+      return false;
+    sum_ = {upper, lower};
+    return true;
   }
 
-  ANYATTN_DEVICE RowTotals finish() const { return RowTotals::of(sum_, reference_, 1); }
+  ANYATTN_DEVICE void start_shifting() {
+    if (sum_[0] == 0) reference_ = {-FLT_MAX, -FLT_MAX};  // no block has been counted
+  }
 
- private:
-  // Of one lane. bfloat16 has float32's range, and leaves the values most of it.
-  static constexpr float kLeastSum = std::is_same_v<T, bf16> ? 0x1p-50f : 0x1p-2f;
-  static constexpr float kGreatestSum = std::is_same_v<T, bf16> ? 0x1p50f : kLargestWeight;
-
+  /// Turns base-2 exponents into weights, and rescales `out` if a reference has to move.
   template <int kColumns>
   ANYATTN_DEVICE void advance_shifted(const Scores& exponents, Weights& weights,
                                       tile::Accumulator<kColumns>& out) {
@@ -67,12 +51,22 @@ class BiasedSoftmax {
       out.scale_rows(correction);
       sums = exponentiate(weights, shifted);
     }
+    // This changes no weight. Unless they are last set in one place, ptxas keeps their registers
+    // from the unshifted blocks too.
+#pragma unroll
+    for (uint32_t& pair : weights.values) pair &= 0x7fff7fff;
     sum_[0] += sums[0], sum_[1] += sums[1];
   }
 
+  ANYATTN_DEVICE RowTotals finish() const { return RowTotals::of(sum_, reference_, 1); }
+
+ private:
+  // Of one lane. bfloat16 has float32's range, and leaves the values most of it.
+  static constexpr float kLeastSum = std::is_same_v<T, bf16> ? 0x1p-50f : 0x1p-2f;
+  static constexpr float kGreatestSum = std::is_same_v<T, bf16> ? 0x1p50f : kLargestWeight;
+
   tile::PerRow reference_ = {0, 0};
   tile::PerRow sum_ = {0, 0};  // of this lane's weights
-  bool shifted_ = false;
 };
 
 }  // namespace anyattn::attention

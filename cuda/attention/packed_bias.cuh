@@ -4,7 +4,8 @@
 //   [block of columns] [plane] [16 rows] [16 columns] [lane] 16 bytes
 //
 // A lane finds its 8 elements of a 16 x 16 patch in the order of its scores. In float32 they take
-// two planes. A bias that hides its key is -inf, and so are the keys that pad the last cell.
+// two planes, and are already times log2(e). A bias that hides its key is -inf, and so are the keys
+// that pad the last cell.
 //
 // Its gradient is added up in `dbias_sums`, in the pieces of attention/sums.cuh.
 #pragma once
@@ -18,11 +19,16 @@
 
 namespace anyattn::attention {
 
+ANYATTN_DEVICE float2 in_base_2(float2 bias) {
+  return {bias.x * std::numbers::log2e_v<float>, bias.y * std::numbers::log2e_v<float>};
+}
+
 /// Its sizes count 16 bytes.
 struct BiasLayout {
   static constexpr uint32_t kPatch = tile::kWarpRows;
 
   uint32_t rows, block_columns, planes;
+  uint64_t plane_size = size_of_rows(rows);
 
   BiasLayout(const core::Problem& p, core::Side side, int block_columns)
       : rows(core::round_up<uint32_t>(side == core::Side::kKeys ? p.keys : p.queries,
@@ -30,8 +36,7 @@ struct BiasLayout {
         block_columns(block_columns),
         planes(size_of(p.packed_bias.dtype) / 2) {}
 
-  ANYATTN_DEVICE uint64_t plane_size() const { return size_of_rows(rows); }
-  ANYATTN_DEVICE uint64_t size_of_rows(uint32_t count) const {
+  ANYATTN_INLINE uint64_t size_of_rows(uint32_t count) const {
     return uint64_t{count} * (block_columns / 8);
   }
 
@@ -50,34 +55,29 @@ struct alignas(128) BiasPlane {
 
   uint4 patches[kRows / BiasLayout::kPatch][kPatches][ptx::kLanes];
 
-  /// A warp reads its rows of a bias of T, as base-2 exponents.
+  /// A warp reads its rows, as base-2 exponents. A bias of float32 goes on in the `second` plane.
   template <class T>
-  ANYATTN_DEVICE void read_pairs(int warp, tile::Accumulator<kColumns>& to) const {
-    read(warp, [&](int patch, int i, uint32_t word) {
-      const float2 pair = ptx::unpack<T>(word);
-      to.values[8 * patch + 2 * i] = pair.x * kLog2e;
-      to.values[8 * patch + 2 * i + 1] = pair.y * kLog2e;
-    });
-  }
-
-  /// The same for one of float32, of which this is half.
-  template <int kPlane>
-  ANYATTN_DEVICE void read_floats(int warp, tile::Accumulator<kColumns>& to) const {
-    read(warp, [&](int patch, int i, uint32_t word) {
-      to.values[8 * patch + 4 * kPlane + i] = __uint_as_float(word) * kLog2e;
-    });
-  }
-
- private:
-  static constexpr float kLog2e = std::numbers::log2e_v<float>;
-
-  template <class Use>
-  ANYATTN_DEVICE void read(int warp, Use use) const {
+  ANYATTN_DEVICE void read(int warp, bool is_float32, const BiasPlane& second,
+                           tile::Accumulator<kColumns>& to) const {
+    const int lane = ptx::lane_index();
+    const auto set = [&](int patch, int pair, float2 x) {
+      to.values[8 * patch + 2 * pair] = x.x, to.values[8 * patch + 2 * pair + 1] = x.y;
+    };
+    if (is_float32) {
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const uint4 words = patches[warp][patch][ptx::lane_index()];
-      use(patch, 0, words.x), use(patch, 1, words.y), use(patch, 2, words.z),
-          use(patch, 3, words.w);
+      for (int i = 0; i < kPatches; ++i) {
+        const auto a = reinterpret_cast<const float4&>(patches[warp][i][lane]);
+        const auto b = reinterpret_cast<const float4&>(second.patches[warp][i][lane]);
+        set(i, 0, {a.x, a.y}), set(i, 1, {a.z, a.w}), set(i, 2, {b.x, b.y}), set(i, 3, {b.z, b.w});
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kPatches; ++i) {
+      const auto scaled = [](uint32_t pair) { return in_base_2(ptx::unpack<T>(pair)); };
+      const uint4 pairs = patches[warp][i][lane];
+      set(i, 0, scaled(pairs.x)), set(i, 1, scaled(pairs.y));
+      set(i, 2, scaled(pairs.z)), set(i, 3, scaled(pairs.w));
     }
   }
 };

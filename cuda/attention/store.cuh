@@ -71,6 +71,13 @@ struct Rows {
     if (half < tile::kHalves && has(half)) *start<float>(half) = half == 0 ? values[0] : values[1];
   }
 
+  /// The same from one lane of each quad.
+  ANYATTN_DEVICE void store_both(tile::PerRow values) const {
+    float* first = start<float>(0);
+    if (has(0)) *first = values[0];
+    if (has(1)) first[8 * tensor.strides.token] = values[1];
+  }
+
  private:
   ANYATTN_DEVICE bool has(int half) const { return tile::row_of(half) < at.rows; }
   ANYATTN_DEVICE int count_in(int half, int columns) const {

@@ -8,44 +8,42 @@
 
 namespace anyattn::attention {
 
+/// Stands in for a mask that the call does not have.
+static __device__ const uint64_t kEveryKey = UINT64_MAX;
+
 template <int kMembers>
 struct Strip {
-  /// Any past the last sequence repeat it. They are loaded as zeros, and not stored.
-  struct Member {
+  /// Any past the last sequence lie outside the tensors, so they are loaded as zeros.
+  struct alignas(16) Member {
     int32_t batch_outer, batch_inner;
-    const uint32_t* mask;  ///< A bit for each key, if there is a mask
+    const uint64_t* mask;  ///< A word for each cell of keys
   };
 
   Span rows;  ///< Empty at the end of the queue
   int32_t head, kv_head;
-  int32_t sums_head;     ///< That of `dbias_sums`
-  int32_t size;          ///< The members that exist
-  uint32_t live_groups;  ///< A bit for each warpgroup that has anything to compute
+  int32_t sums_head;      ///< That of `dbias_sums`
+  int32_t size;           ///< The members that exist
+  uint32_t last_cell;     ///< The masks' last, which stands for any later ones
+  uint32_t first_column;  ///< Of the first block that any member sees
+  uint32_t live_groups;   ///< A bit for each warpgroup that has anything to compute
   Member members[kMembers];
 
   ANYATTN_DEVICE core::Batch batch(int member) const {
     return {members[member].batch_outer, members[member].batch_inner};
   }
 
-  ANYATTN_DEVICE tile::Corner corner(int member, int first, int end, int of_head) const {
-    return {batch(member), first, of_head, member < size ? end - first : 0};
-  }
-
-  /// Whether a member sees each of the 32 keys from 32 * word on.
-  ANYATTN_DEVICE uint32_t keys(int member, uint32_t word, const core::Problem& p) const {
-    if (!p.mask.present) return UINT32_MAX;
-    return __ldg(members[member].mask + (p.mask.strides.column == 0 ? 0 : word));
-  }
-
-  /// Whether any member sees any of `kKeys` keys, from a multiple of that number on.
+  /// Whether a member sees each of `kKeys` keys, from a multiple of that number on.
   template <int kKeys>
-  ANYATTN_DEVICE bool sees_any(uint32_t first, const core::Problem& p) const {
-    uint32_t seen = 0;
-#pragma unroll 2
-    for (int member = 0; member < kMembers; ++member) {
+  ANYATTN_DEVICE uint64_t keys(int member, uint32_t first) const {
+    const uint64_t cell = __ldg(members[member].mask + min(first / kCell, last_cell));
+    return kKeys == kCell ? cell : cell >> first % kCell & ((uint64_t{1} << kKeys % kCell) - 1);
+  }
+
+  template <int kKeys>
+  ANYATTN_DEVICE bool sees_any(uint32_t first) const {
+    uint64_t seen = 0;
 #pragma unroll
-      for (int word = 0; word < kKeys / 32; ++word) seen |= keys(member, first / 32 + word, p);
-    }
+    for (int member = 0; member < kMembers; ++member) seen |= keys<kKeys>(member, first);
     return seen != 0;
   }
 };
@@ -91,7 +89,7 @@ class StripQueue : public Tickets {
     return {earlier + within % together, 0, {strip, strip + 1}};
   }
 
-  /// Fills in the first of a place's strips, but for its live groups.
+  /// Fills in the first of a place's strips, but for what depends on its masks.
   ANYATTN_DEVICE void describe(Strip<kMembers>& strip, const Place& place,
                                const core::Problem& p) const {
     const uint32_t row = place.tile % tiles_per_head_ * kRows;
@@ -101,6 +99,7 @@ class StripQueue : public Tickets {
     strip.rows = {static_cast<int>(row), static_cast<int>(min(row + kRows, rows_))};
     strip.head = head, strip.kv_head = head / group_size_;
     strip.sums_head = head * parts_ + place.part;
+    strip.last_cell = p.mask.strides.column == 0 ? 0 : UINT32_MAX;
     strip.size = min(sharers_ - first, kMembers);
 #pragma unroll 1
     for (int i = 0; i < kMembers; ++i) {
@@ -108,7 +107,9 @@ class StripQueue : public Tickets {
       auto& member = strip.members[i];
       member.batch_outer = owner / owners_inner_ + sharer / sharers_inner_;
       member.batch_inner = owner % owners_inner_ + sharer % sharers_inner_;
-      member.mask = survey_of<uint32_t>(p.mask_bits, strip.batch(i), head);
+      member.mask =
+          p.mask.present ? survey_of<uint64_t>(p.mask_bits, strip.batch(i), head) : &kEveryKey;
+      if (first + i >= sharers_) member.batch_inner = p.batch.inner;
     }
   }
 

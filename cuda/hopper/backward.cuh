@@ -83,7 +83,7 @@ class BackwardLoader {
   }
 
   template <bool kQueries, class Tiles, int kDepth>
-  ANYATTN_DEVICE void push(tile::Ring<Tiles, kDepth>& ring, const SideMaps& maps,
+  ANYATTN_DEVICE void push(tile::Ring<Tiles, kDepth>& ring, const typename Config::Maps& maps,
                            typename Config::StatisticsTile* statistics,
                            const tile::Corner& at) const {
     ring.push_loads(sizeof(Tiles) + (kQueries ? sizeof(*statistics) : 0),

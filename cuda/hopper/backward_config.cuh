@@ -47,6 +47,7 @@ struct Backward {
   using RowTiles =
       std::conditional_t<kSlopes, Pair<tile::kGroupRows>, ScoredTile<T, tile::kGroupRows, kDim>>;
   using ColumnTiles = Pair<kColumns>;
+  using Maps = SideMaps<tile::MappedTensor>;
   using StatisticsTile =
       tile::SharedList<attention::Statistics, kOfKeys ? kColumns : tile::kGroupRows>;
   using Outbox = tile::Outbox<T, decltype(ColumnTiles::paired)::kPanelColumns, kShape.out_slots>;
@@ -108,9 +109,10 @@ struct Backward {
     typename Policy::Params policy{problem};
     float scale = attention::narrowed(problem.scale);
     float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
-    SideMaps rows = RowTiles::maps(problem, kOfKeys);
-    SideMaps columns = ColumnTiles::maps(problem, !kOfKeys);
-    tile::MappedTensor statistics = runtime::tensor_map<StatisticsTile>(problem.statistics, 4);
+    Maps rows = Maps::of<RowTiles>(problem, kOfKeys);
+    Maps columns = Maps::of<ColumnTiles>(problem, !kOfKeys);
+    tile::MappedTensor statistics =
+        runtime::tensor_map<StatisticsTile>(problem.statistics, problem.each_query(4));
     Destination<T, Outbox> d_scored{kOfKeys ? problem.dk : problem.dq, problem.dim};
     Destination<T, Outbox> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};
 

@@ -66,9 +66,9 @@ struct Forward {
     attention::WorkQueue<kSide, kRows> queue;
     typename Policy::Params policy{problem};
     attention::Scale scale = attention::Scale::of(policy.scale);
-    tile::MappedTensor q = runtime::tensor_map<QTile>(problem.q, problem.dim);
-    tile::MappedTensor k = runtime::tensor_map<KTile>(problem.k, problem.dim);
-    tile::MappedTensor v = runtime::tensor_map<VTile>(problem.v, problem.value_dim);
+    tile::MappedTensor q = runtime::tensor_map<QTile>(problem.q, problem.q_extents());
+    tile::MappedTensor k = runtime::tensor_map<KTile>(problem.k, problem.k_extents());
+    tile::MappedTensor v = runtime::tensor_map<VTile>(problem.v, problem.v_extents());
     Destination<T, Outbox> out{problem.out, problem.value_dim};
 
     explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}

@@ -12,8 +12,20 @@
 
 namespace anyattn::hopper {
 
+template <class Tensor>
 struct SideMaps {
-  tile::MappedTensor scored, paired;
+  Tensor scored, paired;
+
+  template <class Tiles>
+  static SideMaps of(const core::Problem& p, bool keys) {
+    SideMaps maps{runtime::tensor_map<decltype(Tiles::scored), Tensor>(
+        keys ? p.k : p.q, keys ? p.k_extents() : p.q_extents())};
+    if constexpr (requires { &Tiles::paired; }) {
+      maps.paired = runtime::tensor_map<decltype(Tiles::paired), Tensor>(
+          keys ? p.v : p.dout, keys ? p.v_extents() : p.out_extents());
+    }
+    return maps;
+  }
 };
 
 /// For a sweep that has no use for the paired tensor.
@@ -21,30 +33,17 @@ template <class T, int kTokens, int kDim>
 struct ScoredTile {
   tile::SharedTile<T, kTokens, kDim> scored;
 
-  static SideMaps maps(const core::Problem& p, bool of_keys) {
-    return {runtime::tensor_map<decltype(scored)>(of_keys ? p.k : p.q, p.dim)};
-  }
-
-  ANYATTN_DEVICE void start_load(const SideMaps& maps, const tile::Corner& at,
-                                 ptx::Mbarrier& landed) {
+  ANYATTN_DEVICE void start_load(const auto& maps, const tile::Corner& at, ptx::Mbarrier& landed) {
     scored.start_load(maps.scored, at, landed);
   }
 };
 
 template <class T, int kTokens, int kDim, int kValueDim>
 struct PairOfTiles : ScoredTile<T, kTokens, kDim> {
-  using Scored = ScoredTile<T, kTokens, kDim>;
-
   tile::SharedTile<T, kTokens, kValueDim> paired;
 
-  static SideMaps maps(const core::Problem& p, bool of_keys) {
-    return {Scored::maps(p, of_keys).scored,
-            runtime::tensor_map<decltype(paired)>(of_keys ? p.v : p.dout, p.value_dim)};
-  }
-
-  ANYATTN_DEVICE void start_load(const SideMaps& maps, const tile::Corner& at,
-                                 ptx::Mbarrier& landed) {
-    Scored::start_load(maps, at, landed);
+  ANYATTN_DEVICE void start_load(const auto& maps, const tile::Corner& at, ptx::Mbarrier& landed) {
+    this->scored.start_load(maps.scored, at, landed);
     paired.start_load(maps.paired, at, landed);
   }
 };

@@ -77,7 +77,10 @@ __global__ void __launch_bounds__(Config::Registers::kThreads, 1)
   const int warp = ptx::warp_index();
   if (warp >= Config::kMathWarps) {
     ptx::shrink_registers<Config::Registers::kLoader>();
-    if (warp == Config::kMathWarps && ptx::elect_one()) Config::load(p, shared);
+    if constexpr (requires { Config::deal(p, shared); }) {
+      if (warp == Config::kMathWarps + 1) ptx::run_alone([&] { Config::deal(p, shared); });
+    }
+    if (warp == Config::kMathWarps) ptx::run_alone([&] { Config::load(p, shared); });
   } else {
     ptx::grow_registers<Config::Registers::kMath>();
     Config::compute(p, shared, warp);
@@ -107,16 +110,16 @@ struct Destination {
       : is_mapped(Outbox::kExists && size_of(tensor.dtype) == sizeof(T) &&
                   tensor.fits_tensor_map(columns) &&
                   columns % 8 == 0) {  // TMA writes whole 16-byte chunks
-    if (is_mapped) mapped = runtime::tensor_map<typename Outbox::Panel>(tensor, columns);
+    if (is_mapped)
+      mapped = runtime::tensor_map<typename Outbox::Panel>(tensor, {.column = columns});
   }
 
   /// A float32 tensor is overwritten in the forward pass, and added to in the backward.
   template <core::Pass kPass, int kColumns>
   ANYATTN_DEVICE void store(const tile::Accumulator<kColumns>& values, const core::Operand& tensor,
-                            int columns, const tile::Corner& at, Outbox& outbox,
-                            int earlier = 0) const {
+                            int columns, const tile::Corner& at, Outbox& outbox) const {
     if constexpr (Outbox::kExists) {
-      if (is_mapped) return outbox.send(values, mapped, at, earlier);
+      if (is_mapped) return outbox.send(values, mapped, at);
     }
     const attention::Rows rows{tensor, at};
     if (tensor.dtype != core::DType::kFloat32) {

@@ -57,8 +57,12 @@ struct PackBias {
       *to = {ptx::pack<Packed>(x[0], x[1]), ptx::pack<Packed>(x[2], x[3]),
              ptx::pack<Packed>(x[4], x[5]), ptx::pack<Packed>(x[6], x[7])};
     } else {
-      *reinterpret_cast<float4*>(to) = {x[0], x[1], x[2], x[3]};
-      *reinterpret_cast<float4*>(to + layout.plane_size()) = {x[4], x[5], x[6], x[7]};
+#pragma unroll
+      for (int plane = 0; plane < 2; ++plane) {
+        const float2 a = attention::in_base_2({x[4 * plane], x[4 * plane + 1]});
+        const float2 b = attention::in_base_2({x[4 * plane + 2], x[4 * plane + 3]});
+        *reinterpret_cast<float4*>(to + plane * layout.plane_size) = {a.x, a.y, b.x, b.y};
+      }
     }
   }
 };

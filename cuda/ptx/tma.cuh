@@ -13,7 +13,8 @@ namespace anyattn::ptx {
 
 /// Starts copying the box whose corner is `at` (innermost axis first) to `to`. Call from one
 /// thread. `landed` is credited with the whole box; any part outside the tensor arrives as zeros.
-ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t (&at)[4],
+template <int kAxes>
+ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t (&at)[kAxes],
                              Mbarrier& landed) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_shared, cuda::ptx::space_global, to, &tensor, at,
                                   &landed.word);
@@ -26,7 +27,9 @@ ANYATTN_DEVICE void tma_load(void* to, const void* from, uint32_t bytes, Mbarrie
 }
 
 /// Starts copying a box out. Call from one thread. Any part outside the tensor is dropped.
-ANYATTN_DEVICE void tma_store(const CUtensorMap& tensor, const int32_t (&at)[4], const void* from) {
+template <int kAxes>
+ANYATTN_DEVICE void tma_store(const CUtensorMap& tensor, const int32_t (&at)[kAxes],
+                              const void* from) {
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &tensor, at,
                                   from);
   cuda::ptx::cp_async_bulk_commit_group();

@@ -44,6 +44,16 @@ ANYATTN_DEVICE bool elect_one() {
   return elected;
 }
 
+/// One lane runs a last job, and then the warp ends. Since its lanes never meet again, ptxas lets
+/// the job use the uniform registers.
+template <class Job>
+ANYATTN_DEVICE void run_alone(Job job) {
+  if (!elect_one()) asm volatile("exit;");
+  job();
+  asm volatile("exit;");
+  __builtin_unreachable();
+}
+
 /// Warpgroups trade registers within what the block got at launch. All four warps must call.
 template <int kCount>
 ANYATTN_DEVICE void shrink_registers() {

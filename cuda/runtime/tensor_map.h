@@ -1,6 +1,8 @@
 // Describing operands to TMA.
 #pragma once
 
+#include <type_traits>
+
 #include "core/operand.h"
 #include "tile/mapped.h"
 
@@ -11,10 +13,18 @@ namespace anyattn::runtime {
 tile::MappedTensor tensor_map(const core::Operand& operand, int64_t columns, int box_rows,
                               int box_bytes);
 
-/// The same, for boxes that are one panel of a shared tile.
-template <class Tile>
-tile::MappedTensor tensor_map(const core::Operand& operand, int64_t columns) {
-  return tensor_map(operand, columns, Tile::kRows, Tile::kRowBytes);
+/// The same, with the operand's own axes.
+tile::WholeTensor whole_tensor_map(const core::Operand& operand, const core::Extents& extents,
+                                   int box_rows, int box_bytes);
+
+/// Either, for boxes that are one panel of a shared tile.
+template <class Tile, class Tensor = tile::MappedTensor>
+Tensor tensor_map(const core::Operand& operand, const core::Extents& extents) {
+  if constexpr (std::is_same_v<Tensor, tile::WholeTensor>) {
+    return whole_tensor_map(operand, extents, Tile::kRows, Tile::kRowBytes);
+  } else {
+    return tensor_map(operand, extents.column, Tile::kRows, Tile::kRowBytes);
+  }
 }
 
 }  // namespace anyattn::runtime

@@ -23,6 +23,12 @@ struct MappedTensor {
   core::Strides strides;  ///< In bytes
 };
 
+/// One that is mapped with its own axes: columns, tokens, heads and the batch. A box costs the
+/// loader no arithmetic, but only the tensor's ends clip it, and a Corner's `rows` is ignored.
+struct WholeTensor {
+  CUtensorMap map;
+};
+
 /// Where a tile starts in a tensor, and how many rows exist from there on. Loads fill the rest of
 /// the tile with zeros, and stores drop it.
 struct Corner {

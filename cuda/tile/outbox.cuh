@@ -16,14 +16,14 @@ struct Outbox {
 
   Panel slots[kSlots];
 
-  /// `tensor`'s box must be one panel. `earlier` tiles of this size may have gone just before.
+  /// `tensor`'s box must be one panel.
   template <int kColumns>
   ANYATTN_DEVICE void send(const Accumulator<kColumns>& values, const MappedTensor& tensor,
-                           const Corner& at, int earlier = 0) {
+                           const Corner& at) {
     const Box<kWarpRows> box(tensor, at);
 #pragma unroll
     for (int column = 0; column < kColumns; column += Panel::kColumns) {
-      const int index = earlier * core::ceil_div(kColumns, kPanelColumns) + column / kPanelColumns;
+      const int index = column / Panel::kColumns;
       if (index == 0) drain();
       if (index >= kSlots) drain<kSlots - 1>();
       slots[index % kSlots].write(0, values, column);

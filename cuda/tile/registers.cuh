@@ -65,6 +65,7 @@ class PerColumn {
 };
 
 /// The result of a matrix product. Index it only with constants, or it goes to local memory.
+/// So does any variable whose elements are read or written at more than about 1000 places.
 template <int kColumns>
 struct Accumulator {
   static constexpr int kPerRow = kColumns / 4;  ///< A lane's elements in each of its rows

@@ -40,7 +40,14 @@ class Ring {
   /// Pushes an item that TMA will fill: start(item, slot, barrier) must start `bytes` of loads.
   template <class Start>
   ANYATTN_DEVICE void push_loads(uint32_t bytes, Start start) {
+    push_loads(bytes, [](uint32_t) {}, start);
+  }
+
+  /// The same, after write(slot) has stored what travels beside it.
+  template <class Write, class Start>
+  ANYATTN_DEVICE void push_loads(uint32_t bytes, Write write, Start start) {
     Item& item = claim();
+    write(slot());
     barriers_.filled[slot()].arrive_expecting(bytes);
     start(item, slot(), barriers_.filled[slot()]);
     advance();
@@ -51,6 +58,13 @@ class Ring {
     push_loads(sizeof(Item), [&](Item& tile, uint32_t, ptx::Mbarrier& landed) {
       tile.start_load(tensor, at, landed);
     });
+  }
+
+  /// Returns a free item, whose loads another ring announces. Readers do not wait for it here.
+  ANYATTN_DEVICE Item& push_unannounced() {
+    Item& item = claim();
+    advance();
+    return item;
   }
 
   /// Where warps fill an item together, each claims it, writes its part, and publishes.
@@ -86,6 +100,12 @@ class Ring {
   /// what it loaded has been used. The arrival does not order a pending load before TMA's write.
   ANYATTN_DEVICE void release() {
     if (ptx::elect_one()) barriers_.drained[slot()].arrive();
+    advance();
+  }
+
+  /// The same, for a reader that is one thread.
+  ANYATTN_DEVICE void release_alone() {
+    barriers_.drained[slot()].arrive();
     advance();
   }
 

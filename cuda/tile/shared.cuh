@@ -26,6 +26,21 @@ struct Box {
   }
 };
 
+/// Starts loading a box of `kRows` rows, from `column` on.
+template <int kRows>
+ANYATTN_DEVICE void start_box(void* to, const MappedTensor& tensor, const Corner& at, int column,
+                              ptx::Mbarrier& landed) {
+  const Box<kRows> box(tensor, at);
+  ptx::tma_load(to, tensor.map, {column, box.row, box.fine, box.coarse}, landed);
+}
+
+template <int kRows>
+ANYATTN_DEVICE void start_box(void* to, const WholeTensor& tensor, const Corner& at, int column,
+                              ptx::Mbarrier& landed) {
+  const int32_t inner = at.batch.inner, outer = at.batch.outer;
+  ptx::tma_load(to, tensor.map, {column, at.token, at.head, inner, outer}, landed);
+}
+
 /// A 16-byte item for each row, as it lies.
 template <class Item, int kRowCount>
 struct alignas(128) SharedList {
@@ -34,10 +49,9 @@ struct alignas(128) SharedList {
 
   Item items[kRows];
 
-  ANYATTN_DEVICE void start_load(const MappedTensor& tensor, const Corner& at,
-                                 ptx::Mbarrier& landed) {
-    const Box<kRows> box(tensor, at);
-    ptx::tma_load(items, tensor.map, {0, box.row, box.fine, box.coarse}, landed);
+  template <class Tensor>
+  ANYATTN_DEVICE void start_load(const Tensor& tensor, const Corner& at, ptx::Mbarrier& landed) {
+    start_box<kRows>(items, tensor, at, 0, landed);
   }
 };
 
@@ -60,14 +74,11 @@ struct alignas(1024) SharedTile {
   }
 
   /// One thread calls this. `tensor`'s box must be one panel; `landed` gets sizeof(*this) bytes.
-  ANYATTN_DEVICE void start_load(const MappedTensor& tensor, const Corner& at,
-                                 ptx::Mbarrier& landed) {
-    const Box<kRows> box(tensor, at);
+  template <class Tensor>
+  ANYATTN_DEVICE void start_load(const Tensor& tensor, const Corner& at, ptx::Mbarrier& landed) {
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i) {
-      ptx::tma_load(panels[i], tensor.map, {i * kPanelColumns, box.row, box.fine, box.coarse},
-                    landed);
-    }
+    for (int i = 0; i < kPanels; ++i)
+      start_box<kRows>(panels[i], tensor, at, i * kPanelColumns, landed);
   }
 
   /// Likewise, for a tile of one panel that goes to the tensor's columns from `column` on.
@@ -75,6 +86,12 @@ struct alignas(1024) SharedTile {
                                   int column) const {
     static_assert(kPanels == 1);
     ptx::tma_store(tensor.map, {column, box.row, box.fine, box.coarse}, panels);
+  }
+
+  ANYATTN_DEVICE void start_store(const WholeTensor& tensor, const Corner& at) const {
+    static_assert(kPanels == 1);
+    const int32_t inner = at.batch.inner, outer = at.batch.outer;
+    ptx::tma_store(tensor.map, {0, at.token, at.head, inner, outer}, panels);
   }
 
   /// A warp reads, or writes, the 16 rows from `row` on.

@@ -1,5 +1,8 @@
-// The loader thread of a kernel that works in strips. It leaves out what the mask hides from all of
-// a strip's members: blocks of keys, and on the key side whole tiles.
+// The two threads that feed a kernel that works in strips. They leave out what the mask hides from
+// all of a strip's members: blocks of keys, and on the key side whole tiles.
+//
+// With small heads a block is over in about two microseconds. Drawing and describing a strip takes
+// one thread longer than that, so a dealer does it for the loader, a strip ahead.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +12,55 @@
 namespace anyattn::hopper {
 
 template <class Config>
+ANYATTN_DEVICE uint32_t column_count(const core::Problem& p) {
+  return Config::kOfKeys ? p.queries : p.keys;
+}
+
+/// The start of the first block, from this one on, that any member sees.
+template <class Config>
+ANYATTN_DEVICE uint32_t next_seen(const typename Config::Strip& strip, uint32_t column,
+                                  const core::Problem& p) {
+  while (!Config::kOfKeys && column < column_count<Config>(p) &&
+         !strip.template sees_any<Config::kColumns>(column))
+    column += Config::kColumns;
+  return column;
+}
+
+template <class Config>
+ANYATTN_DEVICE uint32_t live_groups(const typename Config::Strip& strip, const core::Problem& p) {
+  if (strip.first_column >= column_count<Config>(p)) return 0;
+  uint32_t live = 0;
+#pragma unroll 1
+  for (int group = 0; group * tile::kGroupRows < strip.rows.size(); ++group) {
+    const uint32_t first = strip.rows.begin + group * tile::kGroupRows;
+    if (!Config::kOfKeys || strip.template sees_any<tile::kGroupRows>(first)) live |= 1U << group;
+  }
+  return live;
+}
+
+template <class Config>
+ANYATTN_DEVICE void deal_strips(const typename Config::Params& p, typename Config::Shared& shared) {
+  using Strip = typename Config::Strip;
+  tile::Ring strips(shared.strips, shared.strip_barriers);
+  for (uint32_t ticket = p.queue.first(); p.queue.has(ticket);
+       strips.claim(), ticket = p.queue.draw()) {
+    for (auto place = p.queue.locate(ticket); !place.strips.empty(); ++place.strips.begin) {
+      strips.push_written([&](Strip& strip) {
+        p.queue.describe(strip, place, p.problem);
+        strip.first_column = next_seen<Config>(strip, 0, p.problem);
+        strip.live_groups = live_groups<Config>(strip, p.problem);
+      });
+    }
+  }
+  strips.push_written([](Strip& strip) { strip.rows = {}; });
+}
+
+template <class Config>
 class StripLoader {
   using Params = typename Config::Params;
   using Shared = typename Config::Shared;
   using Strip = typename Config::Strip;
+  using Label = typename Config::Label;
   using Statistics = typename Config::StatisticsTile;
   static constexpr bool kOfKeys = Config::kOfKeys;
   static constexpr bool kRowStatistics = Config::kResults == StripResults::kDq;
@@ -27,85 +75,63 @@ class StripLoader {
 
   ANYATTN_DEVICE void run() {
     tile::Ring strips(shared_.strips, shared_.strip_barriers);
-    for (uint32_t ticket = p_.queue.first(); p_.queue.has(ticket); ticket = p_.queue.draw()) {
-      for (auto place = p_.queue.locate(ticket); !place.strips.empty(); ++place.strips.begin) {
-        uint32_t first_column;
-        const Strip& strip = strips.push_written([&](Strip& slot) {
-          p_.queue.describe(slot, place, p_.problem);
-          first_column = next_seen(slot, 0);
-          slot.live_groups = first_column < columns() ? live_groups(slot) : 0;
-        });
-        if (strip.live_groups != 0) load(strip, first_column);
-      }
+    while (!strips.wait().rows.empty()) {
+      if (strips.front().live_groups != 0) load(strips.front());
+      strips.release_alone();
     }
-    strips.push_written([](Strip& slot) { slot.rows = {}; });
   }
 
  private:
-  ANYATTN_DEVICE uint32_t columns() const { return kOfKeys ? p_.problem.queries : p_.problem.keys; }
-
-  /// The start of the first block, from this one on, that any member sees.
-  ANYATTN_DEVICE uint32_t next_seen(const Strip& strip, uint32_t column) const {
-    while (!kOfKeys && column < columns() &&
-           !strip.template sees_any<Config::kColumns>(column, p_.problem))
-      column += Config::kColumns;
-    return column;
-  }
-
-  ANYATTN_DEVICE uint32_t live_groups(const Strip& strip) const {
-    uint32_t live = 0;
-#pragma unroll 1
-    for (int group = 0; group * tile::kGroupRows < strip.rows.size(); ++group) {
-      const uint32_t first = strip.rows.begin + group * tile::kGroupRows;
-      if (!kOfKeys || strip.template sees_any<tile::kGroupRows>(first, p_.problem))
-        live |= 1U << group;
-    }
-    return live;
-  }
-
-  ANYATTN_DEVICE void load(const Strip& strip, uint32_t column) {
-    for (bool first = true; column < columns(); first = false) {
-      const uint32_t next = next_seen(strip, column + Config::kColumns);
-      load_bias(strip, column);
-#pragma unroll 1
-      for (int member = 0; member < Config::kMembers; ++member) {
-        load_step(strip, member, column, next >= columns());
-        if (first && member == 0) load_rows(strip);  // late, since their buffers may be in use
-      }
+  ANYATTN_DEVICE void load(const Strip& strip) {
+    // With one buffer for the rows they go second, since it may still be in use.
+    if (Config::kRowStages > 1) load_rows(strip);
+    const uint32_t columns = column_count<Config>(p_.problem);
+    uint32_t column = strip.first_column;
+    const uint32_t row = strip.rows.begin;
+    const uint32_t bias_bytes =
+        sizeof(uint4) * p_.bias.size_of_rows(min(p_.bias.rows - row, Config::kRows));
+    const uint4* bias =
+        reinterpret_cast<const uint4*>(p_.problem.packed_bias.row(strip.batch(0), 0, strip.head)) +
+        p_.bias.place(row, 0);
+    for (bool first = true; column < columns; first = false) {
+      const uint32_t next = next_seen<Config>(strip, column + Config::kColumns, p_.problem);
+      const uint32_t plane = column / Config::kColumns * p_.bias.planes;
+      load_block(strip, label_of(strip, column, bias + plane * p_.bias.plane_size, next >= columns),
+                 bias_bytes);
+      if (Config::kRowStages == 1 && first) load_rows(strip);
       column = next;
     }
   }
 
-  ANYATTN_DEVICE void load_bias(const Strip& strip, uint32_t column) {
-    const uint32_t row = strip.rows.begin;
-    const uint32_t bytes =
-        sizeof(uint4) * p_.bias.size_of_rows(min(p_.bias.rows - row, Config::kRows));
-    const uint4* from =
-        reinterpret_cast<const uint4*>(p_.problem.packed_bias.row(strip.batch(0), 0, strip.head)) +
-        p_.bias.place(row, column);
-#pragma unroll 1
-    for (uint32_t plane = 0; plane < p_.bias.planes; ++plane, from += p_.bias.plane_size()) {
-      bias_.push_loads(bytes, [&](auto& to, uint32_t, ptx::Mbarrier& landed) {
-        ptx::tma_load(&to, from, bytes, landed);
-      });
+  ANYATTN_DEVICE static Label label_of(const Strip& strip, int column, const uint4* bias,
+                                       bool is_last) {
+    Label label{.bias = bias, .first_column = column, .flags = is_last ? Label::kLast : 0};
+#pragma unroll
+    for (int member = 0; !kOfKeys && member < Config::kMembers; ++member) {
+      label.keys[member] = strip.template keys<Config::kColumns>(member, column);
+      if (label.keys[member] != UINT64_MAX >> (64 - Config::kColumns)) label.flags |= 1U << member;
     }
+    return label;
   }
 
-  ANYATTN_DEVICE void load_step(const Strip& strip, int member, int column, bool is_last) {
-    typename Config::Step step{.first_column = column, .is_last = is_last};
+  ANYATTN_DEVICE void load_block(const Strip& strip, const Label& label, uint32_t bias_bytes) {
+    constexpr uint32_t kBytes =
+        sizeof(typename Config::Columns) + (kOfKeys ? Config::kMembers * sizeof(Statistics) : 0);
+    columns_.push_loads(
+        kBytes + p_.bias.planes * bias_bytes, [&](uint32_t slot) { shared_.labels[slot] = label; },
+        [&](auto& tiles, uint32_t slot, ptx::Mbarrier& landed) {
 #pragma unroll
-    for (int i = 0; !kOfKeys && i < Config::kColumns / 32; ++i)
-      step.keys[i] = strip.keys(member, column / 32U + i, p_.problem);
-    columns_.claim();
-    shared_.steps[columns_.slot()] = step;
-    columns_.push_loads(sizeof(typename Config::ColumnTiles) + (kOfKeys ? sizeof(Statistics) : 0),
-                        [&](auto& tiles, uint32_t slot, ptx::Mbarrier& landed) {
-                          const tile::Corner at = strip.corner(
-                              member, column, columns(), kOfKeys ? strip.head : strip.kv_head);
-                          tiles.start_load(p_.columns, at, landed);
-                          if (kOfKeys)
-                            shared_.statistics[slot].start_load(p_.statistics, at, landed);
-                        });
+          for (int member = 0; member < Config::kMembers; ++member) {
+            const tile::Corner at{strip.batch(member), label.first_column, strip.kv_head};
+            tiles.of[member].start_load(p_.columns, at, landed);
+            if (kOfKeys)
+              shared_.column_statistics(slot, member).start_load(p_.statistics, at, landed);
+          }
+          ptx::tma_load(&bias_.push_unannounced(), label.bias, bias_bytes, landed);
+          if (p_.bias.planes == 2)
+            ptx::tma_load(&bias_.push_unannounced(), label.bias + p_.bias.plane_size, bias_bytes,
+                          landed);
+        });
   }
 
   ANYATTN_DEVICE void load_rows(const Strip& strip) {
@@ -114,13 +140,14 @@ class StripLoader {
         sizeof(typename Config::Rows) + (kRowStatistics ? kTiles * sizeof(Statistics) : 0);
     rows_.push_loads(kBytes, [&](auto& rows, uint32_t slot, ptx::Mbarrier& landed) {
 #pragma unroll 1
-      for (uint32_t i = 0; i < kTiles; ++i) {
-        const int member = i / Config::kGroups, group = i % Config::kGroups;
-        const int first = strip.rows.begin + min(group * tile::kGroupRows, strip.rows.size());
-        const tile::Corner at = strip.corner(member, first, strip.rows.end, strip.head);
-        rows.of[member][group].start_load(p_.rows, at, landed);
-        if constexpr (kRowStatistics)
-          shared_.row_statistics(slot, member, group).start_load(p_.statistics, at, landed);
+      for (int member = 0; member < Config::kMembers; ++member) {
+        tile::Corner at{strip.batch(member), strip.rows.begin, strip.head};
+#pragma unroll
+        for (int group = 0; group < Config::kGroups; ++group, at.token += tile::kGroupRows) {
+          rows.of[member][group].start_load(p_.rows, at, landed);
+          if constexpr (kRowStatistics)
+            shared_.row_statistics(slot, member, group).start_load(p_.statistics, at, landed);
+        }
       }
     });
   }
@@ -128,7 +155,7 @@ class StripLoader {
   const Params& p_;
   Shared& shared_;
   tile::Ring<typename Config::Rows, Config::kRowStages> rows_;
-  tile::Ring<typename Config::ColumnTiles, Config::kStages> columns_;
+  tile::Ring<typename Config::Columns, Config::kStages> columns_;
   tile::Ring<typename Config::BiasPlane, Config::kBiasStages> bias_;
 };
 

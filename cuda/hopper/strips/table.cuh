@@ -62,12 +62,12 @@ constexpr core::Kernel strips_backward() {
 // clang-format off
 template <class T>
 constexpr core::Kernel kStripKernels[] = {
-    strips_forward <T,  32, StripShape{3, 3, 64, 8, 2, 2, 3}>(),
-    strips_forward <T,  64, StripShape{3, 2, 64, 6, 1, 3, 2}>(),
-    strips_forward <T, 128, StripShape{2, 2, 64, 3, 1, 2, 1}>(),
-    strips_backward<T,  32, StripShape{4, 3, 32, 8, 1, 4, 1}, StripShape{2, 3, 32, 8, 2, 4, 2}>(),
-    strips_backward<T,  64, StripShape{3, 2, 32, 8, 1, 4, 1}, StripShape{2, 2, 32, 5, 2, 4, 1}>(),
-    strips_backward<T, 128, StripShape{2, 2, 32, 3, 1, 3, 1}, StripShape{1, 2, 32, 4, 1, 4, 2}>(),
+    strips_forward <T,  32, StripShape{3, 3, 64, 2, 2, 2, 3}>(),
+    strips_forward <T,  64, StripShape{2, 3, 64, 2, 1, 2, 2}>(),
+    strips_forward <T, 128, StripShape{2, 2, 64, 2, 1, 2, 0}>(),
+    strips_backward<T,  32, StripShape{4, 2, 64, 2, 1, 3, 1}, StripShape{2, 2, 64, 4, 2, 4, 1}>(),
+    strips_backward<T,  64, StripShape{2, 2, 64, 2, 1, 3, 1}, StripShape{2, 2, 32, 4, 1, 4, 1}>(),
+    strips_backward<T, 128, StripShape{2, 2, 32, 2, 1, 2, 0}, StripShape{1, 2, 32, 4, 1, 4, 2}>(),
 };
 // clang-format on
 

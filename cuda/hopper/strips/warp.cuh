@@ -1,11 +1,12 @@
-// A math warp of a kernel that works in strips: the order of its steps, which all sweeps share.
+// A math warp of a kernel that works in strips: its way through the rings, which all sweeps share.
 // The warpgroups do not take turns. With heads this small that was slower.
 #pragma once
 
 #include <type_traits>
 
+#include "hopper/strips/backward.cuh"
+#include "hopper/strips/forward.cuh"
 #include "hopper/strips/loader.cuh"
-#include "hopper/strips/math.cuh"
 
 namespace anyattn::hopper {
 
@@ -13,8 +14,8 @@ template <class Config>
 class StripWarp {
   using Math = std::conditional_t<Config::kForward, StripForward<Config>, StripBackward<Config>>;
   using Member = typename Math::Member;
+  using Block = StripBlock<Config>;
   using Strip = typename Config::Strip;
-  using Bias = tile::Accumulator<Config::kColumns>;
   static constexpr int kMembers = Config::kMembers;
 
  public:
@@ -29,14 +30,13 @@ class StripWarp {
     while (!ptx::uniform(strips_.wait().rows.empty())) {
       const Strip& strip = strips_.front();
       const uint32_t live = ptx::uniform(strip.live_groups);
-      Math math(seat_);
       Member members[kMembers];
       if (live >> seat_.group() & 1) {
-        attend(strip, math, members);
+        attend(strip, members);
       } else if (live != 0) {
         pass_over();
       }
-      if (seat_.has_rows(strip)) store(strip, math, members);
+      if (ptx::uniform(seat_.rows_of(strip, 0).rows > 0)) Math::store(seat_, strip, members);
       __syncwarp();
       strips_.release();
     }
@@ -44,83 +44,40 @@ class StripWarp {
   }
 
  private:
-  ANYATTN_DEVICE const typename Config::Step& step() const {
-    return seat_.shared.steps[columns_.slot()];
-  }
-
-  /// A step's columns are held until its results have ended, well into the next step.
-  ANYATTN_DEVICE void attend(const Strip& strip, Math& math, Member (&members)[kMembers]) {
-    const typename Config::Rows& rows = rows_.wait();
-    bool first = true, last;
-    do {
-      Bias bias;
-#pragma unroll
-      for (int m = 0; m < kMembers; ++m) {
-        const bool holds_earlier = m > 0 || !first;
-        const auto columns = columns_.next(holds_earlier);
-        math.start_scores(rows.of[m][seat_.group()], columns.wait());
-        if (m == 0) read(bias);
-        math.weigh(members[m], {m, rows_.slot(), columns.slot()}, bias, [&] {
-          if (holds_earlier) columns_.release();
-        });
-        math.start_results(members[m], columns.front());
-        if (m == 0) release_bias();  // only now has all of it been used
-      }
-      if constexpr (Config::kResults == StripResults::kDq) math.add_dbias(strip, step());
-      first = false, last = ptx::all_lanes(step().is_last);
-    } while (!last);
+  ANYATTN_DEVICE void attend(const Strip& strip, Member (&members)[kMembers]) {
+    rows_.wait();
+    Math::attend(
+        [&](bool holds_earlier) {
+          return Block(seat_, rows_.slot(), columns_, bias_, holds_earlier);
+        },
+        strip, members);
     rows_.release();
+    ptx::wgmma_wait<0>();
 #pragma unroll
-    for (Member& member : members) member.finish();
+    for (Member& member : members) member.pin();
     columns_.release();
-  }
-
-  ANYATTN_DEVICE void read(Bias& bias) const {
-    if (seat_.p.bias.planes == 1) {
-      bias_.wait().template read_pairs<typename Config::T>(seat_.warp, bias);
-    } else {
-      bias_.wait().template read_floats<0>(seat_.warp, bias);
-      bias_.next().wait().template read_floats<1>(seat_.warp, bias);
-    }
-  }
-
-  ANYATTN_DEVICE void release_bias() {
-    bias_.release();
-    if (seat_.p.bias.planes == 2) bias_.release();
   }
 
   ANYATTN_DEVICE void pass_over() {
     rows_.skip();
     for (bool last = false; !last;) {
-      bias_.next(seat_.p.bias.planes == 2).wait(), bias_.wait();
-      release_bias();
-#pragma unroll 1
-      for (int m = 0; m < kMembers; ++m) {
-        columns_.wait();
-        last = ptx::all_lanes(step().is_last);
-        columns_.release();
-      }
-    }
-  }
-
-  /// The members move up, so that there is one copy of the code.
-  ANYATTN_DEVICE void store(const Strip& strip, const Math& math, Member (&members)[kMembers]) {
-    const int size = ptx::uniform(strip.size);
-#pragma unroll 1
-    for (int index = 0; index < size; ++index) {
-      math.store(members[0], strip, index);
-#pragma unroll
-      for (int m = 1; m < kMembers; ++m) members[m - 1] = members[m];
-      __syncwarp();
+      const Block block(seat_, 0, columns_, bias_, false);
+      last = block.is_last();
+      block.release_bias(), columns_.release();
     }
   }
 
   const StripSeat<Config> seat_;
-  tile::Ring<Strip, kWorkStages> strips_;
+  tile::Ring<Strip, Config::kStripStages> strips_;
   tile::Ring<typename Config::Rows, Config::kRowStages> rows_;
-  tile::Ring<typename Config::ColumnTiles, Config::kStages> columns_;
-  tile::Ring<typename Config::BiasPlane, Config::kBiasStages> bias_;
+  typename Block::ColumnRing columns_;
+  typename Block::BiasRing bias_;
 };
+
+template <class T, int kDim, StripResults kResults, StripShape kShape>
+ANYATTN_DEVICE void Strips<T, kDim, kResults, kShape>::deal(const Params& p, Shared& shared) {
+  deal_strips<Strips>(p, shared);
+}
 
 template <class T, int kDim, StripResults kResults, StripShape kShape>
 ANYATTN_DEVICE void Strips<T, kDim, kResults, kShape>::load(const Params& p, Shared& shared) {
