@@ -123,6 +123,42 @@ def test_workspace_is_linear_but_for_a_few_times_the_bias(shape, deterministic):
 
 
 @needs_hopper_kernels
+def test_a_shared_bias_is_taken_in_strips():
+    bias, keys = np.empty((4, 1000, 1000), np.float16), np.empty((8, 1, 1, 1000), bool)
+
+    def in_strips(**call):
+        return "strips" in plan(**{"batch": 8, "bias": bias} | call).kernel
+
+    for dim in range(1, 129):
+        for backward in (False, True):
+            found = plan(8, dim=dim, bias=bias, mask=keys, backward=backward)
+            assert "strips" in found.kernel
+            assert found.shared_bytes <= 227 * 1024
+            assert "bias" in found.copies
+    assert in_strips(batch=5, dim=48)
+    assert in_strips(batch=2, backward=True)
+    assert not in_strips(batch=2)
+    assert not in_strips(dim=136)
+    assert not in_strips(bias=np.empty((8, 4, 1000, 1000), np.float16))
+    assert not in_strips(bias=bias[:, :1])
+    assert not in_strips(mask=np.empty((1000, 1000), bool))
+    for option in ({"causal": True}, {"kv_lengths": 5}, {"softcap": 9.0}, {"scale": -1.0}):
+        assert not in_strips(**option)
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("rows", "length"), [(3000, 3000), (32, 3072), (262200, 128)])
+def test_a_triangles_workspace_is_quadratic(rows, length, deterministic):
+    q = np.broadcast_to(np.empty((length, 4, 32), np.float16), (rows, length, 4, 32))
+    bias = np.empty((4, length, length), np.float16)
+    options = {"bias": bias, "deterministic": deterministic, "target": "sm90"}
+    found = anyattn.explain(q, q, q, backward=True, **options)
+    assert "strips" in found.kernel
+    assert found.workspace_bytes <= 5.1 * bias.nbytes + (2.3 if deterministic else 0.3) * q.nbytes
+
+
+@needs_hopper_kernels
 def test_key_range_takes_linear_memory():
     ends = np.empty(2**22, np.int32)
     assert plan(length=len(ends), heads=1, key_range=(0, ends)).workspace_bytes < 9 * len(ends)

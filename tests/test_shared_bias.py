@@ -165,6 +165,11 @@ def test_deterministic(torch_backend, rows):
         np.testing.assert_equal(other, first)
 
 
+def test_rows_enough_to_widen_the_bias(check):
+    given, bias = shared("float16", 20, 150, 130, 1)
+    check(*given, bias=bias + np.float16(20) * (np.arange(150) > 70))
+
+
 def test_float32_out(torch_backend):
     given, bias = shared("bfloat16", 70, 90)
     wide, lse = torch_backend.attention(*given, bias=bias, out_dtype="float32")
