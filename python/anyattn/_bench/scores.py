@@ -27,8 +27,8 @@ def _triangle_options(case: Case, machine: Machine) -> Options:
     if case.triangle == "bias + 100, 90% kept":
         bias, mask = bias + 100, torch.rand(mask.shape, device=machine.device) < 0.9
     if case.triangle == "half padding":  # in the middle, since the ends are what is checked
-        padding = slice(length // 4, 3 * length // 4)
-        mask[padding] = mask[..., padding] = False
+        rows, keys = (slice(size // 4, 3 * size // 4) for size in (case.batch, length))
+        mask[rows] = mask[..., keys] = False
     return {"bias": bias.requires_grad_(case.has_dbias), "mask": mask}
 
 
