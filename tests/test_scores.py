@@ -140,6 +140,13 @@ def test_batch_axes_that_do_not_fold(backend):
     backend.check_both(q, k[:, :1], v[:1], **options)
 
 
+@pytest.mark.parametrize("last", list(itertools.product((1, 2), (1, 8), (1, 70))), ids=str)
+def test_dbias_summed_across_launches(backend, last):
+    q, k, v = inputs(backend.dtype, 8, 70, dim=8, batch=(2, 3, 4))
+    dlse, bias = randn((2, 3, 4, 2, 8), "float32"), randn((1, 3, 1, *last), "float32")
+    backend.check_both(q, k, v, dlse=dlse, bias=bias)
+
+
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys", "heads"])
 def test_empty_axes(backend, empty):
     sizes = {"batch": 2, "queries": 5, "keys": 8, "heads": 2} | {empty: 0}

@@ -125,6 +125,21 @@ def test_scores_far_from_zero(check, dtype, name):
     check(*given, bias=bias, mask=coin((8, 1, 1, 400), 0.9))
 
 
+@pytest.mark.parametrize("dim", [32, 64, 128])
+def test_some_warps_shift_while_others_do_not(check, dim):
+    given, bias = shared("bfloat16", 70, 200, 420, 1, dim)
+    bias[:, :16] += 100
+    bias[:, 32:40, 130:] += 100
+    check(*given, bias=bias)
+
+
+def test_the_largest_scores_give_finite_results(torch_backend):
+    (q, k, v), bias = shared("bfloat16", 16, 80)
+    q[..., 0], k[..., 0], k[:, 70, :, 0] = 1.7e19, 0, 1.7e19
+    out, _ = torch_backend.attention(q, k, v, bias=bias, scale=1)
+    np.testing.assert_array_equal(out, np.broadcast_to(v[:, 70:71], out.shape))
+
+
 def test_the_largest_bias_gives_finite_results(torch_backend):
     (q, k, v), bias = shared("bfloat16", 40, 150, bias_dtype="float32")
     bias[:, :, 100] = np.finfo(np.float32).max

@@ -122,10 +122,13 @@ def test_jax_shards_the_rows():
 
 def test_errors():
     q, k, v, bias, mask = triangle("float32")
-    with pytest.raises(ValueError, match=r"k has shape \(50, 32\); triangle_attention takes"):
+    with pytest.raises(ValueError, match=r"k has shape \(50, 32\).* triangle_attention takes"):
         anyattn.triangle_attention(q, k[0, 0, 0], v, bias)
-    with pytest.raises(ValueError, match=r"bias has shape \(2, 4, 40, 50\).*\[B, N, H, S, D\]"):
-        anyattn.triangle_attention(q, k, v, bias[:, 0])
+    with pytest.raises(ValueError, match=r"mask has shape \(1, 40, 50\).*\[B, N, 1, 1, Sk\]"):
+        anyattn.triangle_attention(q, k, v, bias, coin((1, 40, 50)))
+    with pytest.raises(ValueError, match=r"evenly.*\[B, N, H, S, D\]") as refusal:
+        anyattn.triangle_attention(q, k[:, :, :3], v[:, :, :3], bias)
+    assert "swap the heads" not in str(refusal.value)
     with pytest.raises(TypeError, match="mask"):  # an additive mask must not be taken for booleans
         anyattn.triangle_attention(q, k, v, bias, np.where(mask, 0, -1e9))
     with pytest.raises(ValueError, match="precision is 'high'"):

@@ -22,7 +22,8 @@ Staging stage(Staging staging, const Strides& like, const Workload& workload) {
     if (like_stride == 0) extent = 1;
     return like_stride == 0 && times == 1 ? 0 : std::exchange(elements, elements * extent * times);
   };
-  staging.strides.column = 1;
+  const bool sums_columns = staging.role == Role::kSum && extents.column * terms.column == 1;
+  staging.strides.column = sums_columns ? 0 : 1;
   staging.strides.token = next_stride(like.token, extents.token, terms.token);
   staging.strides.head = next_stride(like.head, extents.head, terms.head);
   staging.strides.batch.inner = next_stride(like.batch.inner, extents.batch.inner);

@@ -36,11 +36,13 @@ class BiasedSoftmax {
 
   /// Turns base-2 exponents into weights, and rescales `out` if a reference has to move.
   template <int kColumns>
-  ANYATTN_DEVICE void advance_shifted(const Scores& exponents, Weights& weights,
+  ANYATTN_DEVICE void advance_shifted(Scores& exponents, Weights& weights,
                                       tile::Accumulator<kColumns>& out) {
     const auto shifted = [&](int half, int n) { return exponents.at(half, n) - reference_[half]; };
     tile::PerRow sums = exponentiate(weights, shifted);
     if (!ptx::all_lanes(sums[0] + sums[1] < kLargestWeight)) [[unlikely]] {
+      // A finite score may have overflowed on its way to base 2.
+      exponents.transform([](float x, int, int) { return ptx::min_or_nan(x, FLT_MAX); });
       tile::PerRow correction;
 #pragma unroll
       for (int half = 0; half < tile::kHalves; ++half) {
@@ -51,10 +53,6 @@ class BiasedSoftmax {
       out.scale_rows(correction);
       sums = exponentiate(weights, shifted);
     }
-    // This changes no weight. Unless they are last set in one place, ptxas keeps their registers
-    // from the unshifted blocks too.
-#pragma unroll
-    for (uint32_t& pair : weights.values) pair &= 0x7fff7fff;
     sum_[0] += sums[0], sum_[1] += sums[1];
   }
 

@@ -187,16 +187,19 @@ def triangle_attention(
         raise ValueError(f'attention: precision is {precision!r}; it must be "float32" or "tf32".')
     options = {"bias": bias, "mask": mask, "scale": scale, "deterministic": deterministic}
     framework, call = _describe_forward(q, k, v, return_lse, None, None, options)
-    for name in "qkv":
-        if call.arrays[name].ndim < 3:
+    for name, array in call.arrays.items():
+        # With fewer axes, a pair mask [B, N, S] would broadcast as [H, Sq, Sk].
+        if array.ndim != q.ndim or q.ndim < 3:
             raise ValueError(
-                f"attention: {name} has shape {tuple(call.arrays[name].shape)}; triangle_attention "
-                "takes [B, N, H, S, D], or at least the last three."
+                f"attention: {name} has shape {tuple(array.shape)}, and q {tuple(q.shape)}. "
+                "triangle_attention takes q, k and v as [B, N, H, S, D], the bias as "
+                "[B, 1, H, Sq, Sk] and the mask as [B, N, 1, 1, Sk], all with as many axes."
             )
     try:
         results = framework.run_heads_first(call)
     except ValueError as error:
-        raise ValueError(f"{error} {_SWAPPED}") from None
+        fault = str(error).partition(" If your layout is")[0]
+        raise ValueError(f"{fault} {_SWAPPED}") from None
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 

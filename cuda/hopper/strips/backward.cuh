@@ -31,25 +31,8 @@ class StripBackward {
     }
   };
 
-  template <class Open>
-  ANYATTN_DEVICE static void attend(Open open, const Strip& strip, Member (&members)[kMembers]) {
-    for (bool first = true;; first = false) {
-      const Block block = open(!first);
-      differentiate(block, strip, members);
-      if (block.is_last()) return;
-    }
-  }
-
-  ANYATTN_DEVICE static void store(const StripSeat<Config>& seat, const Strip& strip,
-                                   Member (&members)[kMembers]) {
-    // The next strip of an ordered run adds to the same sums.
-    if (!kOfKeys && seat.p.problem.deterministic) ptx::complete_tma_stores();
-    store_each(members, strip.size, [&](Member& member, int m) { store(seat, strip, member, m); });
-  }
-
- private:
-  ANYATTN_DEVICE static void differentiate(const Block& block, const Strip& strip,
-                                           Member (&members)[kMembers]) {
+  ANYATTN_DEVICE static void attend(const Block& block, const Strip& strip,
+                                    Member (&members)[kMembers]) {
     Scores scores, slopes, bias, dbias;
     Operand p, ds;
 #pragma unroll
@@ -69,7 +52,7 @@ class StripBackward {
       if constexpr (kOfKeys) {
         p.set(scores);
       } else {
-        block.hide(m, slopes, 0);
+        if (block.is_masked(m)) block.mask(m).apply(slopes, 0);
         if (m == 0) dbias = slopes;
         if (m > 0 && block.p.problem.dbias.present)
           dbias.transform([&](float sum, int half, int n) { return sum + slopes.at(half, n); });
@@ -82,6 +65,14 @@ class StripBackward {
     if constexpr (!kOfKeys) add_to_sums(dbias, block, strip);
   }
 
+  ANYATTN_DEVICE static void store(const StripSeat<Config>& seat, const Strip& strip,
+                                   Member (&members)[kMembers]) {
+    // The next strip of an ordered run adds to the same sums.
+    if (!kOfKeys && seat.p.problem.deterministic) ptx::complete_tma_stores();
+    store_each(members, strip.size, [&](Member& member, int m) { store(seat, strip, member, m); });
+  }
+
+ private:
   ANYATTN_DEVICE static void store(const StripSeat<Config>& seat, const Strip& strip,
                                    Member& member, int index) {
     const core::Problem& problem = seat.p.problem;

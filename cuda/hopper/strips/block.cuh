@@ -64,18 +64,18 @@ class StripBlock : public StripSeat<Config> {
   }
   ANYATTN_DEVICE const Label& label() const { return this->shared.labels[column_slot]; }
   ANYATTN_DEVICE bool is_last() const { return ptx::all_lanes(flags_ & Label::kLast); }
-  ANYATTN_DEVICE bool is_masked() const { return ptx::all_lanes(flags_ & ~Label::kLast); }
+  ANYATTN_DEVICE bool is_masked(int member) const { return flags_ & 1U << member; }
 
-  /// If the bias may have been released, it is read `again` from where it came from.
-  ANYATTN_DEVICE void read_bias(tile::Accumulator<kColumns>& to, bool again = false) const {
-    using Plane = typename Config::BiasPlane;
-    const attention::BiasLayout& layout = this->p.bias;
-    const auto source = [&](int plane) {
-      return reinterpret_cast<const Plane*>(label().bias + plane * layout.plane_size);
-    };
-    (again ? source(0) : &bias_.front())
-        ->template read<typename Config::T>(this->warp, layout.planes == 2,
-                                            *(again ? source(1) : &bias_.next().front()), to);
+  ANYATTN_DEVICE attention::Mask<kColumns> mask(int member) const {
+    uint32_t words[kColumns / 32];
+#pragma unroll
+    for (int i = 0; i < kColumns / 32; ++i) words[i] = label().keys[member] >> 32 * i;
+    return attention::Mask<kColumns>::of_columns(words);
+  }
+
+  ANYATTN_DEVICE void read_bias(tile::Accumulator<kColumns>& to) const {
+    bias_.front().template read<typename Config::T>(this->warp, this->p.bias.planes == 2,
+                                                    bias_.next().front(), to);
   }
 
   /// Call once all that was read has been used.
@@ -87,16 +87,6 @@ class StripBlock : public StripSeat<Config> {
   /// Call once no product is running.
   ANYATTN_DEVICE void release_earlier() const {
     if (holds_earlier_) columns_.release();
-  }
-
-  /// Fills in the scores of the keys that a member does not see, or of `all`.
-  ANYATTN_DEVICE void hide(int member, tile::Accumulator<kColumns>& scores, float filler,
-                           bool all = false) const {
-    if ((flags_ & 1U << member) == 0 && !all) return;
-    uint32_t words[kColumns / 32];
-#pragma unroll
-    for (int i = 0; i < kColumns / 32; ++i) words[i] = all ? 0 : label().keys[member] >> 32 * i;
-    attention::Mask<kColumns>::of_columns(words).apply(scores, filler);
   }
 
   const uint32_t row_slot, column_slot;

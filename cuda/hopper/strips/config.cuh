@@ -72,7 +72,6 @@ struct Strips {
     static constexpr uint32_t kLast = 1U << 31;  ///< Of the strip's blocks
 
     uint64_t keys[kMembers];  ///< On the query side, a bit for each that a member sees
-    const uint4* bias;
     int32_t first_column;
     uint32_t flags;  ///< That, and a bit for each member that does not see every key
   };

@@ -1,8 +1,4 @@
 // The forward pass on a strip.
-//
-// With small heads the exponential unit is the limit, and it idles whenever all its warps are
-// between steps. So a strip starts in a loop that has no mask and subtracts nothing. It moves on to
-// one with masks, and then to one that subtracts a reference, only if it must.
 #pragma once
 
 #include "attention/biased_softmax.cuh"
@@ -19,7 +15,7 @@ class StripForward {
   using Scores = typename Softmax::Scores;
   using Weights = typename Softmax::Weights;
   static constexpr int kMembers = Config::kMembers;
-  static_assert(kMembers <= 4);
+  static_assert(kMembers >= 2 && kMembers <= 4);
 
  public:
   struct Member {
@@ -29,12 +25,21 @@ class StripForward {
     ANYATTN_DEVICE void pin() { tile::pin(out); }
   };
 
-  /// open(holds_earlier) gives the next block, or else the one that is held.
-  template <class Open>
-  ANYATTN_DEVICE static void attend(Open open, const Strip&, Member (&members)[kMembers]) {
-    int stop = unshifted<false>(open, members);
-    if (stop == kAtMask) stop = unshifted<true>(open, members);
-    if (stop != kAtEnd) shifted(open, members, stop);
+  ANYATTN_DEVICE void attend(const Block& block, const Strip&, Member (&members)[kMembers]) {
+    Scores bias;
+#pragma unroll
+    for (int m = 0; m < kMembers; ++m) {
+      Scores scores;
+      tile::start_times_transposed(scores, block.rows(m).scored, block.columns(m).scored);
+      if (m == 0) block.read_bias(bias);
+      if (m == 1) block.release_bias();
+      const bool is_usual = ptx::all_lanes(!shifted_ && !block.is_masked(m));  // while S runs
+      tile::finish(scores), members[m].pin();
+      if (m == 0) block.release_earlier();
+      Weights weights;
+      weigh(block, members, m, is_usual, scores, bias, weights);
+      tile::start_add_times(members[m].out, weights, block.columns(m).paired);
+    }
   }
 
   ANYATTN_DEVICE static void store(const Seat& seat, const Strip& strip,
@@ -61,9 +66,6 @@ class StripForward {
   }
 
  private:
-  /// Where a loop may stop, besides at the member whose sums left their range.
-  static constexpr int kAtEnd = -1, kAtMask = -2;
-
   ANYATTN_DEVICE static void store_at_once(const Seat& seat, const Strip& strip,
                                            const Member (&members)[kMembers]) {
     typename Config::Outbox& box = seat.own().box;
@@ -77,68 +79,32 @@ class StripForward {
     for (int m = 0; m < kMembers; ++m) box.slots[m].start_store(seat.p.out, seat.rows_of(strip, m));
   }
 
-  ANYATTN_DEVICE static Scores start_scores(const Block& block, int m) {
-    Scores scores;
-    tile::start_times_transposed(scores, block.rows(m).scored, block.columns(m).scored);
-    return scores;
+  /// Each warp decides for itself to shift. A warpgroup's warps must all start the same products,
+  /// so none may start in here.
+  ANYATTN_DEVICE void weigh(const Block& block, Member (&members)[kMembers], int m, bool is_usual,
+                            Scores scores, const Scores& bias, Weights& weights) {
+    Softmax& softmax = members[m].softmax;
+    const float scale = block.p.scale_log2;
+    const auto exponent = [&](int half, int n) {
+      return fmaf(scores.at(half, n), scale, bias.at(half, n));
+    };
+    if (!shifted_) {
+      if (!is_usual) block.mask(m).apply(scores, -INFINITY);
+      if (softmax.try_unshifted(weights, exponent)) return;
+      shifted_ = true;
+#pragma unroll
+      for (Member& member : members) member.softmax.start_shifting();
+      tile::pin(
+          scores);  // or the failed exponents are kept for the second try, in 32 more registers
+    }
+    Scores exponents{};
+    exponents.transform([&](float, int half, int n) { return exponent(half, n); });
+    // After the bias, which may be NaN there.
+    if (block.is_masked(m)) block.mask(m).apply(exponents, -INFINITY);
+    softmax.advance_shifted(exponents, weights, members[m].out);
   }
 
-  /// Returns where it stopped. If that is not the end, it holds only that block.
-  template <bool kMasked, class Open>
-  ANYATTN_DEVICE static int unshifted(Open open, Member (&members)[kMembers]) {
-    for (bool first = true;; first = false) {
-      const Block block = open(!first);
-      const float scale = block.p.scale_log2;
-      Scores bias, scores = start_scores(block, 0);
-      block.read_bias(bias);
-      const bool is_masked = !kMasked && block.is_masked();
-      tile::finish(scores);
-      block.release_earlier();
-      if (is_masked) return kAtMask;
-#pragma unroll
-      for (int m = 0; m < kMembers; ++m) {
-        if (m > 0) tile::finish(scores);
-        if (kMasked) block.hide(m, scores, -INFINITY);
-        const auto exponent = [&](int half, int n) {
-          return fmaf(scores.at(half, n), scale, bias.at(half, n));
-        };
-        Weights weights;
-        if (!members[m].softmax.try_unshifted(weights, exponent)) return m;
-        tile::start_add_times(members[m].out, weights, block.columns(m).paired);
-        if (m + 1 < kMembers) scores = start_scores(block, m + 1);
-        if (m == 0) block.release_bias();
-      }
-      if (block.is_last()) return kAtEnd;
-    }
-  }
-
-  /// In the block that is held, some members are `done`. For them it counts as masked.
-  template <class Open>
-  ANYATTN_DEVICE static void shifted(Open open, Member (&members)[kMembers], int done) {
-#pragma unroll
-    for (Member& member : members) member.softmax.start_shifting();
-    for (bool first = true;; first = false, done = 0) {
-      const Block block = open(!first);
-      const float scale = block.p.scale_log2;
-      Scores bias;
-#pragma unroll
-      for (int m = 0; m < kMembers; ++m) {
-        Scores scores = start_scores(block, m);
-        if (m == 0) block.read_bias(bias, done > 0);
-        tile::finish(scores), members[m].pin();
-        if (m == 0) block.release_earlier();
-        Scores exponents = scores;
-        exponents.transform(
-            [&](float x, int half, int n) { return fmaf(x, scale, bias.at(half, n)); });
-        block.hide(m, exponents, -INFINITY, m < done);  // after the bias, which may be NaN there
-        Weights weights;
-        members[m].softmax.advance_shifted(exponents, weights, members[m].out);
-        tile::start_add_times(members[m].out, weights, block.columns(m).paired);
-        if (m == 0 && done == 0) block.release_bias();
-      }
-      if (block.is_last()) return;
-    }
-  }
+  bool shifted_ = false;
 };
 
 }  // namespace anyattn::hopper

@@ -96,16 +96,15 @@ class StripLoader {
     for (bool first = true; column < columns; first = false) {
       const uint32_t next = next_seen<Config>(strip, column + Config::kColumns, p_.problem);
       const uint32_t plane = column / Config::kColumns * p_.bias.planes;
-      load_block(strip, label_of(strip, column, bias + plane * p_.bias.plane_size, next >= columns),
+      load_block(strip, label_of(strip, column, next >= columns), bias + plane * p_.bias.plane_size,
                  bias_bytes);
       if (Config::kRowStages == 1 && first) load_rows(strip);
       column = next;
     }
   }
 
-  ANYATTN_DEVICE static Label label_of(const Strip& strip, int column, const uint4* bias,
-                                       bool is_last) {
-    Label label{.bias = bias, .first_column = column, .flags = is_last ? Label::kLast : 0};
+  ANYATTN_DEVICE static Label label_of(const Strip& strip, int column, bool is_last) {
+    Label label{.first_column = column, .flags = is_last ? Label::kLast : 0};
 #pragma unroll
     for (int member = 0; !kOfKeys && member < Config::kMembers; ++member) {
       label.keys[member] = strip.template keys<Config::kColumns>(member, column);
@@ -114,7 +113,8 @@ class StripLoader {
     return label;
   }
 
-  ANYATTN_DEVICE void load_block(const Strip& strip, const Label& label, uint32_t bias_bytes) {
+  ANYATTN_DEVICE void load_block(const Strip& strip, const Label& label, const uint4* bias,
+                                 uint32_t bias_bytes) {
     constexpr uint32_t kBytes =
         sizeof(typename Config::Columns) + (kOfKeys ? Config::kMembers * sizeof(Statistics) : 0);
     columns_.push_loads(
@@ -127,10 +127,9 @@ class StripLoader {
             if (kOfKeys)
               shared_.column_statistics(slot, member).start_load(p_.statistics, at, landed);
           }
-          ptx::tma_load(&bias_.push_unannounced(), label.bias, bias_bytes, landed);
+          ptx::tma_load(&bias_.push_unannounced(), bias, bias_bytes, landed);
           if (p_.bias.planes == 2)
-            ptx::tma_load(&bias_.push_unannounced(), label.bias + p_.bias.plane_size, bias_bytes,
-                          landed);
+            ptx::tma_load(&bias_.push_unannounced(), bias + p_.bias.plane_size, bias_bytes, landed);
         });
   }
 

@@ -46,11 +46,12 @@ class StripWarp {
  private:
   ANYATTN_DEVICE void attend(const Strip& strip, Member (&members)[kMembers]) {
     rows_.wait();
-    Math::attend(
-        [&](bool holds_earlier) {
-          return Block(seat_, rows_.slot(), columns_, bias_, holds_earlier);
-        },
-        strip, members);
+    Math math;
+    for (bool first = true;; first = false) {
+      const Block block(seat_, rows_.slot(), columns_, bias_, !first);
+      math.attend(block, strip, members);
+      if (block.is_last()) break;
+    }
     rows_.release();
     ptx::wgmma_wait<0>();
 #pragma unroll

@@ -18,7 +18,7 @@ ROUNDS = 5
 REST_SECONDS = 0.03
 BURST_SECONDS = 0.015
 SUSTAINED_BURST_SECONDS = 1.0
-# A GPU call shorter than this would show a peer's Python and not its kernel.
+# A pass on a GPU shorter than this would show a peer's Python and not its kernel.
 GRAPH_BELOW_SECONDS = 1.2e-3
 _CALLS_A_GRAPH = 4
 
@@ -65,11 +65,14 @@ def measure(suite: str, case: Case, machine: Machine, sustained: bool) -> Row:
                 elif (peak := machine.peak_bytes(call)) is not None:
                     results = inputs[: 1 if case.passes == "forward" else 3]
                     row.bytes_beyond_output[name] = max(0, peak - sum(x.nbytes for x in results))
-    _race(row, calls, machine, SUSTAINED_BURST_SECONDS if sustained else BURST_SECONDS)
+    burst = SUSTAINED_BURST_SECONDS if sustained else BURST_SECONDS
+    _race(row, calls, machine, burst, GRAPH_BELOW_SECONDS * (2 if case.passes == "both" else 1))
     return row
 
 
-def _race(row: Row, calls: dict[str, Thunk], machine: Machine, burst: float) -> None:
+def _race(
+    row: Row, calls: dict[str, Thunk], machine: Machine, burst: float, graph_below: float
+) -> None:
     def running() -> list[str]:
         return [name for name in calls if name not in row.failures]
 
@@ -78,7 +81,7 @@ def _race(row: Row, calls: dict[str, Thunk], machine: Machine, burst: float) -> 
         with _recording_failure(row, name):
             estimates[name] = machine.seconds(calls[name], 2)
     per_call = dict.fromkeys(calls, 1)
-    short = min(estimates.values(), default=1) < GRAPH_BELOW_SECONDS
+    short = min(estimates.values(), default=1) < graph_below
     if isinstance(machine, TorchCuda) and short:
         row.graphed = True
         for name in running():
