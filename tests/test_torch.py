@@ -98,3 +98,13 @@ def test_a_refused_call_holds_no_memory(torch_cuda):
     with pytest.raises(torch.OutOfMemoryError):
         anyattn.attention(vast, vast[:, :8], vast[:, :8])
     torch_cuda.check(*inputs("bfloat16", 100), q_offset=np.array([0, 1]))
+
+
+def test_tracing_does_not_read_the_table_of_modules():
+    """Imports change it while it is being traced, and tracing then fails at random."""
+    found = torch._dynamo.explain(lambda q: anyattn.attention(q, q, q, causal=True, q_offset=3))(
+        torch.zeros(2, 8, 2, 8)
+    )
+    sources = [guard.name for guard in found.out_guards]
+    assert any("anyattn" in source for source in sources)
+    assert not any(".modules" in source for source in sources)

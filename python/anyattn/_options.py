@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypedDict, TypeVar
 
@@ -77,6 +76,8 @@ _FOREIGN_NAMES = {
     "s_aux": "sinks",
     "learnable_sink": "sinks",
 }
+# Whether an int may stand for a traced one. PyTorch's adapter replaces it.
+may_be_symbolic: Callable[[], bool] = bool
 
 
 def shows_options(function: Function) -> Function:
@@ -182,9 +183,7 @@ def _integer(name: str, value: Any) -> int:
         number = None
     if number is None or isinstance(value, bool):
         raise _wrong_type(name, value, "an integer")
-    torch = sys.modules.get("torch")
-    may_be_symbolic = torch is not None and torch.compiler.is_compiling()
-    if not may_be_symbolic and not -(2**63) <= number < 2**63:
+    if not may_be_symbolic() and not -(2**63) <= number < 2**63:
         raise ValueError(f"attention: {name} is {number}; it must fit in 64 bits.")
     return number
 

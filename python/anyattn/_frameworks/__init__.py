@@ -19,12 +19,15 @@ _by_type: dict[type, Framework] = {}
 
 
 def of(name: str, array: object) -> Framework:
-    # First, and with no cache, so that torch.compile can trace it.
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
+    # First, so that torch.compile can trace it. That fails at random on a look into sys.modules,
+    # which may grow meanwhile.
+    if hasattr(array, "untyped_storage"):
+        import torch
+
         from .torch import FRAMEWORK
 
-        return FRAMEWORK
+        if isinstance(array, torch.Tensor):
+            return FRAMEWORK
     framework = _by_type.get(type(array))
     if framework is None:
         adapter = importlib.import_module(f"{__name__}.{_adapter_name(name, array)}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from .. import _core
+from .. import _core, _options
 from . import torch_autograd
 from .base import NO_SLOPE_GRADIENT, Call
 from .torch_tensors import Tensors
@@ -84,4 +84,5 @@ class PyTorch(Tensors):
         return results | {"out": given.copy_(results["out"])}
 
 
+_options.may_be_symbolic = torch.compiler.is_compiling
 FRAMEWORK = PyTorch()
