@@ -31,6 +31,24 @@ def bench(monkeypatch, tmp_path):
     return invoke
 
 
+def test_info_answers_for_hardware_that_is_absent(capsys):
+    assert main(["info", "--target", "baseline"]) == 0
+    assert capsys.readouterr().out.count("any head size") == 8
+    assert main(["info", "--target", "sm90"]) == 0
+    printed = capsys.readouterr().out
+    assert "float64   backward  no kernel" in printed
+    if "sm90a" in anyattn.build_info().targets:
+        assert "bfloat16  forward   head sizes to 256, such as hopper_forward_bfloat16" in printed
+
+
+@pytest.mark.parametrize("target", ["sm12", ""])
+def test_info_refuses_an_unknown_target(capsys, target):
+    assert main(["info", "--target", target]) == 2
+    printed = capsys.readouterr()
+    assert "sm90" in printed.err
+    assert not printed.out
+
+
 def test_info_shows_what_is_loaded(capsys):
     info = anyattn.build_info()
     assert Path(info.file) == Path(anyattn._core.__file__)

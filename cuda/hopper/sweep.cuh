@@ -1,6 +1,7 @@
 // What the forward and backward kernels have in common: a persistent block in which one loader
 // thread feeds some math warpgroups, each with 64 of a tile's rows. One thread does all the
-// loading: more of them, waiting on mbarriers, slow the math warps down.
+// loading: more of them, waiting on mbarriers, slow the math warps down. A Config may also have a
+// second thread `deal` the loader its work.
 #pragma once
 
 #include <cstddef>

@@ -9,9 +9,13 @@ from pathlib import Path
 
 from . import _info
 from ._bench.cases import SUITES
+from ._support import support
 
 
-def _print_info() -> None:
+def _print_info(target: str | None) -> None:
+    if target is not None:
+        print(_info.build_info(), f"on {target}:", *support(target), sep="\n")
+        return
     print(_info.build_info())
     for device in _info.devices():
         print(f"{device.label:<9} {device}")
@@ -31,7 +35,8 @@ def _frameworks() -> list[str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m anyattn")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="print the build and the devices")
+    info = commands.add_parser("info", help="print the build and the devices")
+    info.add_argument("--target", help='print what runs on one, such as "sm90", present or not')
     bench = commands.add_parser("bench", help="time anyattn beside whichever peers import")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the best present")
     bench.add_argument("--suite", choices=list(SUITES), nargs="+", help="default: all")
@@ -55,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         if arguments.command == "info":
-            _print_info()
+            _print_info(arguments.target)
             return 0
         from ._bench.run import bench
 

@@ -44,8 +44,9 @@ struct Strips {
   static constexpr int kBiasStages = kShape.bias_stages;
   static constexpr int kStripStages = 2;  ///< Drawing further ahead would balance the blocks less
   static constexpr int kSumPieces = kColumns / attention::SumPiece::kColumns;
-  /// The others go straight from the registers.
+  /// Those of a warp's dbias that go through shared memory. Any others go from its registers.
   static constexpr int kStagedPieces = kShape.out_slots > 0 ? kSumPieces : kSumPieces / 2;
+  /// Whether the outbox holds all the members' results, so that one fence serves them.
   static constexpr bool kStoresAtOnce = kForward && kDim <= 64 && kShape.out_slots == kMembers;
 
   using Registers = tile::RegisterSplit<kGroups, kForward && kDim == 128 ? 24 : 32>;
@@ -67,7 +68,7 @@ struct Strips {
     ColumnTiles of[kMembers];
   };
 
-  /// It travels with them.
+  /// What travels with a block of columns.
   struct alignas(16) Label {
     static constexpr uint32_t kLast = 1U << 31;  ///< Of the strip's blocks
 

@@ -1,4 +1,7 @@
 // The forward pass on a strip.
+//
+// With small heads the exponential unit is the limit, and it idles whenever all its warps are
+// between steps. So whatever can be is worked out while a step's scores are being computed.
 #pragma once
 
 #include "attention/biased_softmax.cuh"
@@ -33,7 +36,7 @@ class StripForward {
       tile::start_times_transposed(scores, block.rows(m).scored, block.columns(m).scored);
       if (m == 0) block.read_bias(bias);
       if (m == 1) block.release_bias();
-      const bool is_usual = ptx::all_lanes(!shifted_ && !block.is_masked(m));  // while S runs
+      const bool is_usual = ptx::all_lanes(!shifted_ && !block.is_masked(m));
       tile::finish(scores), members[m].pin();
       if (m == 0) block.release_earlier();
       Weights weights;
@@ -94,8 +97,7 @@ class StripForward {
       shifted_ = true;
 #pragma unroll
       for (Member& member : members) member.softmax.start_shifting();
-      tile::pin(
-          scores);  // or the failed exponents are kept for the second try, in 32 more registers
+      tile::pin(scores);  // or the failed exponents are kept for below, in 32 more registers
     }
     Scores exponents{};
     exponents.transform([&](float, int half, int n) { return exponent(half, n); });
