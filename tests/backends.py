@@ -95,6 +95,8 @@ class Backend:
         out, lse = anyattn.attention(*given, return_lse=True, **options)
         dlse = None if dlse is None else self.put(dlse)
         found = anyattn.attention_backward(self.put(dout), *given, out, lse, dlse=dlse, **options)
+        for name in ("bias", "sinks"):
+            assert (getattr(found, name) is None) == (options.get(name) is None)
         return [self.get(x) for x in (out, lse, *found) if x is not None]
 
     def check_both(self, q, k, v, dout=None, dlse=None, **options):

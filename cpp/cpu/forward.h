@@ -47,16 +47,10 @@ class Forward {
     };
 
     for_each_panel([&](const Panel& panel, int index) { start(panel, index); });
-    head_.for_each_block(head_.seen_by_any(first, end), [&](core::Span block) {
-      bool loaded = false;
-      for_each_panel([&](const Panel& panel, int index) {
-        const Patch<Real> patch = scoring_.patch(head_, panel, state(index).lanes, block);
-        if (patch.keys.empty()) return;
-        if (!loaded) head_.load_block(block, k_, v_);
-        loaded = true;
-        attend(patch, index, patch.keys.begin - block.begin);
-      });
-    });
+    scoring_.template for_each_patch<kPanelRows>(
+        head_, first, end, head_.seen_by_any(first, end), k_, v_,
+        [&](int index) { return &state(index).lanes; },
+        [&](const Patch<Real>& patch, int index, int place) { attend(patch, index, place); });
     for_each_panel([&](const Panel& panel, int index) { finish(panel, index); });
 
     head_.clear_rows(p_.out, p_.value_dim, end, task_.end_row, rows_[0]);

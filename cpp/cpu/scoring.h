@@ -69,23 +69,23 @@ class Scoring {
     capped_ = arena.matrix<Real>(p_.softcap != 0 ? kBlockKeys : 0, kPatchVectors);
   }
 
-  /// It has no keys if none can be seen.
-  [[nodiscard]] Patch<Real> patch(const Head<Real>& head, const Panel& panel,
-                                  const Lanes<Real>& lanes, core::Span block) const {
-    const core::Span keys = lanes.visibility.any & block;
-    Patch<Real> patch{head, panel, lanes, keys, !lanes.visibility.all.covers(keys), false};
-    if (!p_.mask.present || keys.empty()) return patch;
-    uint8_t most = 0, least = 1;
-    for (int i = 0; i < panel.rows && (most == 0 || least != 0); ++i) {
-      const auto* row = reinterpret_cast<const uint8_t*>(start_of(p_.mask, patch, i));
-      for (int key = 0; key < keys.size(); ++key) {
-        const uint8_t shows = row[key * p_.mask.strides.column];
-        most = greater(most, shows), least = lesser(least, shows);
-      }
-    }
-    if (most == 0) patch.keys = {};
-    patch.mixed = least == 0;
-    return patch;
+  /// Takes rows in panels of `kRows` over `keys`. For each patch in which something is seen it
+  /// calls visit(patch, panel's index, where the patch's keys lie in k and v). A block that no
+  /// panel sees is never loaded.
+  template <int kRows, class LanesOf, class Visit>
+  ANYATTN_INLINE void for_each_patch(const Head<Real>& head, int64_t first, int64_t end,
+                                     core::Span keys, Matrix<Real> k, Matrix<Real> v,
+                                     LanesOf lanes_of, Visit visit) const {
+    head.for_each_block(keys, [&](core::Span block) {
+      bool loaded = false;
+      head.template for_each_panel<kRows>(first, end, [&](const Panel& panel, int index) {
+        const Patch<Real> seen = patch(head, panel, *lanes_of(index), block);
+        if (seen.keys.empty()) return;
+        if (!loaded) head.load_block(block, k, v);
+        loaded = true;
+        visit(seen, index, seen.keys.begin - block.begin);
+      });
+    });
   }
 
   /// Takes scaled scores through the softcap, the bias, ALiBi and the mask.
@@ -139,6 +139,25 @@ class Scoring {
   }
 
  private:
+  /// It has no keys if none can be seen.
+  [[nodiscard]] Patch<Real> patch(const Head<Real>& head, const Panel& panel,
+                                  const Lanes<Real>& lanes, core::Span block) const {
+    const core::Span keys = lanes.visibility.any & block;
+    Patch<Real> patch{head, panel, lanes, keys, !lanes.visibility.all.covers(keys), false};
+    if (!p_.mask.present || keys.empty()) return patch;
+    uint8_t most = 0, least = 1;
+    for (int i = 0; i < panel.rows && (most == 0 || least != 0); ++i) {
+      const auto* row = reinterpret_cast<const uint8_t*>(start_of(p_.mask, patch, i));
+      for (int key = 0; key < keys.size(); ++key) {
+        const uint8_t shows = row[key * p_.mask.strides.column];
+        most = greater(most, shows), least = lesser(least, shows);
+      }
+    }
+    if (most == 0) patch.keys = {};
+    patch.mixed = least == 0;
+    return patch;
+  }
+
   static const std::byte* start_of(const core::Operand& tensor, const Patch<Real>& patch, int row) {
     return patch.head.row(tensor, patch.panel.first + row) +
            patch.keys.begin * tensor.strides.column * size_of(tensor.dtype);

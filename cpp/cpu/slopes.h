@@ -55,24 +55,16 @@ class Slopes {
   template <class Use>
   ANYATTN_INLINE void sweep(const Head<Real>& head, int64_t first, int64_t end, core::Span keys,
                             Use use) const {
-    const auto for_each_panel = [&](auto visit) {
-      head.template for_each_panel<kPanelRows>(first, end, visit);
-    };
-
     keys = keys & head.seen_by_any(first, end);
     if (keys.empty()) return;
-    for_each_panel([&](const Panel& panel, int index) { start(head, panel, index); });
-    head.for_each_block(keys, [&](core::Span block) {
-      bool loaded = false;
-      for_each_panel([&](const Panel& panel, int index) {
-        const Patch<Real> patch = scoring.patch(head, panel, state(index).lanes, block);
-        if (patch.keys.empty()) return;
-        if (!loaded) head.load_block(block, k_, v_);
-        loaded = true;
-        differentiate(patch, index, patch.keys.begin - block.begin);
-        use(patch, index, k_.from(patch.keys.begin - block.begin));
-      });
-    });
+    head.template for_each_panel<kPanelRows>(
+        first, end, [&](const Panel& panel, int index) { start(head, panel, index); });
+    scoring.template for_each_patch<kPanelRows>(
+        head, first, end, keys, k_, v_, [&](int index) { return &state(index).lanes; },
+        [&](const Patch<Real>& patch, int index, int place) {
+          differentiate(patch, index, place);
+          use(patch, index, k_.from(place));
+        });
   }
 
   ANYATTN_INLINE static Matrix<Real> lanes(V* data) { return {data, kPatchVectors}; }

@@ -116,16 +116,19 @@ _SCORES = [
     Case(4, 8192, 16, 128, scores="blocks"),
 ]
 
-_TRIANGLES = [
+_PLAIN_TRIANGLES = [
     *(Case(n, n, 4, 32, triangle="triangle") for n in (256, 384, 768, 1024, 2048, 3000)),
     *(Case(n, n, 4, dim, triangle="triangle") for n, dim in ((768, 16), (768, 64), (2000, 128))),
     Case(32, 3072, 4, 32, triangle="triangle"),
-    *(Case(n, n, 4, 32, triangle="bias + 100, 90% kept") for n in (768, 1024, 2048, 3000)),
+]
+_LARGE_SCORE_TRIANGLES = [
+    Case(n, n, 4, 32, triangle="bias + 100, 90% kept") for n in (768, 1024, 2048, 3000)
+]
+_MODEL_TRIANGLES = [
     Case(768, 768, 4, 32, triangle="half padding"),
     Case(768, 768, 4, 32, triangle="a model's views"),
     Case(32, 3072, 4, 32, triangle="a model's views"),
 ]
-_PLAIN_TRIANGLES = [case for case in _TRIANGLES if case.triangle == "triangle"]
 
 _ONE_KEY_HEAD = Case(2, 8192, 16, 128, causal=True, kv_heads=1)
 _GPU_BACKWARD = _each([*_GPU_GRID, _ONE_KEY_HEAD], passes="backward")
@@ -143,8 +146,8 @@ SUITES: dict[str, dict[str, list[Case]]] = {
     "scores-backward": {
         "cuda": _each([*_SCORES, Case(4, 4096, 16, 128, scores="bias gradient")], passes="backward")
     },
-    "triangle": {"cuda": _TRIANGLES},
-    "triangle-training": {"cuda": _each([*_PLAIN_TRIANGLES, *_TRIANGLES[-3:]], passes="both")},
+    "triangle": {"cuda": [*_PLAIN_TRIANGLES, *_LARGE_SCORE_TRIANGLES, *_MODEL_TRIANGLES]},
+    "triangle-training": {"cuda": _each([*_PLAIN_TRIANGLES, *_MODEL_TRIANGLES], passes="both")},
     "triangle-memory": {"cuda": [*_PLAIN_TRIANGLES, *_each(_PLAIN_TRIANGLES, passes="both")]},
     "training": {"cpu": _CPU_TRAINING},
     "training-bfloat16": {"cpu": _each(_CPU_TRAINING, dtype="bfloat16")},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from .. import _core
 Layout = tuple[Sequence[int], Sequence[int], str]
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
-LIKE_Q = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")  # [*batch, tokens, heads, dim]
+_LIKE_Q = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")  # [*batch, tokens, heads, dim]
 NO_SLOPE_GRADIENT = (
     "attention: alibi_slopes has no gradient. {} them, or to learn them, pass the distances times "
     "the slopes as bias."
@@ -23,6 +23,16 @@ NO_SLOPE_GRADIENT = (
 
 def every_gradient(arrays: dict[str, Any]) -> tuple[str, ...]:
     return tuple(f"d{name}" for name in DIFFERENTIABLE if name in arrays)
+
+
+def _swap_heads(array: Any) -> Any:
+    return array.swapaxes(-3, -2)
+
+
+def with_heads_swapped(
+    arrays: dict[str, Any], swap: Callable[[Any], Any] = _swap_heads
+) -> dict[str, Any]:
+    return {name: swap(x) if name in _LIKE_Q else x for name, x in arrays.items()}
 
 
 class Call(NamedTuple):
@@ -76,15 +86,13 @@ class Framework(ABC):
 
     def swap_heads(self, array: Any) -> Any:
         """Return a view in which the heads and the tokens have changed places."""
-        return array.swapaxes(-3, -2)
-
-    def with_heads_swapped(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        return {name: self.swap_heads(x) if name in LIKE_Q else x for name, x in arrays.items()}
+        return _swap_heads(array)
 
     def run_heads_first(self, call: Call) -> dict[str, Any]:
         """Like `run`, for arrays that are [*batch, heads, tokens, dim]."""
-        arrays = self.with_heads_swapped(call.arrays)
-        return self.with_heads_swapped(self.run(Call(arrays, call.settings, call.results)))
+        arrays = with_heads_swapped(call.arrays, self.swap_heads)
+        results = self.run(Call(arrays, call.settings, call.results))
+        return with_heads_swapped(results, self.swap_heads)
 
     @abstractmethod
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from .. import _core
 from .._info import CPU, CUDA
-from .base import LIKE_Q, Call, output_layouts, plan_call
+from .base import Call, output_layouts, plan_call, with_heads_swapped
 
 Device = tuple[int, int]
 _TARGET = "anyattn"
@@ -82,8 +82,7 @@ def checked(call: Call) -> Call:
 
 def swapped_if_heads_first(settings: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
     """XLA cancels a pair of these."""
-    swapped = LIKE_Q if settings.get(HEADS_FIRST) else ()
-    return {name: x.swapaxes(-3, -2) if name in swapped else x for name, x in arrays.items()}
+    return with_heads_swapped(arrays) if settings.get(HEADS_FIRST) else arrays
 
 
 def custom_call(call: Call) -> dict[str, Any]:
@@ -91,7 +90,7 @@ def custom_call(call: Call) -> dict[str, Any]:
     swap = functools.partial(swapped_if_heads_first, call.settings)
     results = result_shapes(call)
     if call.settings.get(HEADS_FIRST):
-        results |= jax.eval_shape(swap, results)
+        results |= jax.eval_shape(with_heads_swapped, results)
     places = {f"{name}_operand": index for index, name in enumerate(call.arrays)}
     places |= {f"{name}_result": index for index, name in enumerate(results)}
     wide = {bool: np.bool_, int: np.int64, float: np.float64}
