@@ -60,6 +60,8 @@ endif()
 add_subdirectory(cpp)
 if(cuda_archs)
   add_subdirectory(cuda)
+else()
+  add_custom_target(anyattn_samples)  # none without nvcc
 endif()
 include(cmake/Package.cmake)
 

@@ -18,6 +18,7 @@ test-python: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-compiled: build
+	$(BIN)/cmake --build build/python --target anyattn_samples
 	$(BIN)/python tools/check_compiled.py build/python
 
 test-cpp: build/sanitized/build.ninja

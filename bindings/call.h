@@ -30,6 +30,7 @@ Options read_options(Source& source) {
                   .alibi_slopes = source.tensor("alibi_slopes"),
                   .sinks = source.tensor("sinks"),
                   .dropout = source.template get<double>("dropout").value_or(0)};
+  if (source.template get<bool>("tf32").value_or(false)) options.precision = Precision::kTf32;
   const auto tensor_or_integer = [&](const char* name, auto& option) {
     if (const DLTensor* tensor = source.tensor(name)) {
       option = tensor;

@@ -10,11 +10,10 @@
 #include "cpu/memory.h"
 
 #ifdef ANYATTN_WITH_CUDA
-#include "runtime/device.h"
-#endif
-#ifdef ANYATTN_WITH_HOPPER
 #include "hopper/kernels.h"
-#include "portable/copy.h"
+#include "portable/helpers/copy.h"
+#include "portable/kernels.h"
+#include "runtime/device.h"
 #include "runtime/memory.h"
 #endif
 
@@ -31,11 +30,11 @@ Device hardware(DLDevice device) {
 #ifdef ANYATTN_WITH_CUDA
   if (device.device_type == kDLCUDA) return runtime::device(device.device_id);
 #endif
-  fail<UnsupportedError>("the arrays are on ", DeviceName{device},
-                         ", and this build has no kernel for that device. ",
-                         device.device_type == kDLCUDA
-                             ? "Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=90a."
-                             : "Move them to the CPU or a CUDA GPU.");
+  fail<UnsupportedError>(
+      "the arrays are on ", DeviceName{device}, ", and this build has no kernel for that device. ",
+      device.device_type == kDLCUDA
+          ? "Rebuild anyattn with nvcc on the PATH, and ANYATTN_CUDA_ARCHS unset."
+          : "Move them to the CPU or a CUDA GPU.");
 }
 
 }  // namespace
@@ -45,6 +44,12 @@ std::span<const Kernel> kernel_table() {
   static const auto* const table = [] {
     auto* all = new std::vector<Kernel>;
     const auto add = [&](KernelList list) { all->insert(all->end(), list.begin(), list.end()); };
+    [[maybe_unused]] const auto add_for = [&](Target target,
+                                              std::initializer_list<KernelList> lists) {
+      for (const KernelList list : lists) {
+        for (const Kernel& kernel : list) all->emplace_back(kernel).target = target;
+      }
+    };
 #ifdef ANYATTN_WITH_HOPPER
     add(hopper::forward_bf16);
     add(hopper::forward_fp16);
@@ -56,6 +61,12 @@ std::span<const Kernel> kernel_table() {
     add(hopper::general_forward_fp16);
     add(hopper::general_backward_bf16);
     add(hopper::general_backward_fp16);
+    add_for(kHopper, {portable::wide_bf16, portable::wide_fp16, portable::float32});
+#endif
+#ifdef ANYATTN_OLDEST_PORTABLE  // whose PTX serves every later card
+    add_for({Platform::kCuda, ANYATTN_OLDEST_PORTABLE},
+            {portable::plain_bf16, portable::plain_fp16, portable::general_bf16,
+             portable::general_fp16, portable::wide_bf16, portable::wide_fp16, portable::float32});
 #endif
 #ifdef ANYATTN_WITH_AVX
     add(cpu::avx512_kernels);
@@ -76,7 +87,7 @@ Device find_device(DLDevice device) {
 }
 
 const Memory& memory_of([[maybe_unused]] Platform platform) {
-#ifdef ANYATTN_WITH_HOPPER
+#ifdef ANYATTN_WITH_CUDA
   static constexpr Memory kCuda{portable::gather_rows, portable::sum_rows, runtime::zero,
                                 runtime::read};
   if (platform == Platform::kCuda) return kCuda;

@@ -7,6 +7,7 @@ import anyattn
 import ml_dtypes
 import numpy as np
 import reference
+from anyattn._info import devices
 
 
 def randn(shape, dtype, seed=0):
@@ -54,10 +55,18 @@ class Backend:
     @property
     def dtypes(self):
         return (
-            ["bfloat16", "float16"]
+            ["bfloat16", "float16", "float32"]
             if self.on_gpu
             else ["float32", "bfloat16", "float16", "float64"]
         )
+
+    @property
+    def family(self):
+        """What the names of its kernels for 16-bit heads of up to 256 should start with."""
+        if not self.on_gpu:
+            return "cpu"
+        is_hopper = devices()[1].target == "sm90" and "sm90a" in anyattn.build_info().targets
+        return "hopper" if is_hopper else "portable"
 
     @property
     def dtype(self):

@@ -120,6 +120,20 @@ def test_the_check_finds_narrow_products_serialisation_and_spills(tmp_path, chec
     assert "has a stack of" in faults
 
 
+@pytest.mark.parametrize(
+    ("code", "faulty"),
+    [
+        ("LDGSTS.E.128 LDSM.16.M88.4 HMMA.16816.F32 R0", False),
+        ("LDGSTS.E.128 LDSM.16.M88.4 HMMA.1688.F32 R0", True),
+        ("LDGSTS.E.128 LDSM.16.M88.4 FFMA R0", True),
+        ("LDG.E.128 LDSM.16.M88.4 HMMA.16816.F32 R0", True),
+    ],
+)
+def test_the_check_knows_the_portable_instructions(check_compiled, code, faulty):
+    sass = f"Function : sweep<anyattn::portable::Sweep<__half, 64>>\n{code}\n"
+    assert len(list(check_compiled.sass_faults(sass))) == faulty
+
+
 def test_the_check_finds_shared_avx_code(check_compiled):
     symbols = (
         "00 W int const& std::min<int>(int const&, int const&)\n00 W anyattn::cpu::avx2::f()\n"

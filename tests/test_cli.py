@@ -38,7 +38,7 @@ def test_info_answers_for_hardware_that_is_absent(capsys):
     printed = capsys.readouterr().out
     assert "float64   backward  no kernel" in printed
     if "sm90a" in anyattn.build_info().targets:
-        assert "bfloat16  forward   head sizes to 256, such as hopper_forward_bfloat16" in printed
+        assert "bfloat16  forward   head sizes to 512, such as hopper_forward_bfloat16" in printed
 
 
 @pytest.mark.parametrize("target", ["sm12", ""])

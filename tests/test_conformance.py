@@ -102,7 +102,7 @@ def test_huge_scores_give_the_value(backend):
 def test_explain_describes_the_call(backend):
     plan = anyattn.explain(*map(backend.put, inputs(backend.dtype, 300)), causal=True)
     assert isinstance(plan, anyattn.Plan)
-    assert plan.kernel.startswith("hopper_forward" if backend.on_gpu else "cpu_forward")
+    assert plan.kernel.startswith(f"{backend.family}_forward")
     assert (plan.shared_bytes > 0) == backend.on_gpu
     assert (plan.copies, plan.launches, plan.workspace_bytes) == ((), 1, 0)
     assert plan.kernel in str(plan)

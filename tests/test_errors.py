@@ -163,17 +163,16 @@ def test_sizes_past_the_limits_fail_at_once():
         anyattn.attention(zeros(2**30, 2**20, 1), zeros(1, 1, 1), zeros(1, 1, 2**20))
 
 
-def test_calls_without_a_gpu_kernel(gpu_backend, monkeypatch):
-    with pytest.raises(anyattn.UnsupportedError, match=r"q is float32.*Cast"):
-        gpu_backend.attention(*inputs("float32", 8))
-    with pytest.raises(anyattn.UnsupportedError, match=r"512 \(q and k\).*up to 256"):
-        gpu_backend.attention(*inputs("float16", 8, heads=8, kv_heads=4, dim=512))
-    with monkeypatch.context() as patch:
-        patch.setenv("ANYATTN_TARGET", "sm86")
-        with pytest.raises(
-            anyattn.UnsupportedError, match=r"no kernel for NVIDIA .*sm86.*ANYATTN_CUDA_ARCHS"
-        ):
-            gpu_backend.attention(*inputs("float16", 11))
+def test_calls_without_a_gpu_kernel(gpu_backend):
+    with pytest.raises(anyattn.UnsupportedError, match=r"577 \(q and k\).*up to 576 and 512"):
+        gpu_backend.attention(*inputs("float16", 8, dim=577, value_dim=64))
+    with pytest.raises(anyattn.UnsupportedError, match=r"513 \(v\).*up to 576 and 512"):
+        gpu_backend.attention(*inputs("float32", 8, value_dim=513))
+    with pytest.raises(anyattn.UnsupportedError, match=r"576 \(q and k\).*up to 512 and 512"):
+        gpu_backend.check_both(*inputs("float16", 8, dim=576, value_dim=512))
+    if gpu_backend.has_views:  # JAX would round it to float32
+        with pytest.raises(anyattn.UnsupportedError, match=r"q is float64.*Cast"):
+            gpu_backend.attention(*inputs("float64", 8))
     gpu_backend.check(*inputs("float16", 11))
 
 

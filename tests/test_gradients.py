@@ -139,7 +139,7 @@ def test_the_layout_of_dout_changes_nothing(viewing_backend):
 def test_explain_describes_the_backward_pass(backend):
     given = [backend.put(x) for x in inputs(backend.dtype, 300)]
     plan = anyattn.explain(*given, causal=True, backward=True)
-    assert plan.kernel.startswith("hopper_backward" if backend.on_gpu else "cpu_backward")
+    assert plan.kernel.startswith(f"{backend.family}_backward")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import reference
 from backends import Backend, arriving, inputs, offsets_of, randn
 
 HEAD_SIZES = [(1, 1), (16, 32), (59, 59), (64, 64), (72, 80), (96, 88), (111, 128), (128, 8),
-              (24, 136), (160, 160), (192, 128), (192, 192), (200, 250), (256, 256)]  # fmt: skip
+              (24, 136), (160, 160), (192, 128), (192, 192), (200, 250), (256, 256),
+              (264, 40), (8, 300), (512, 512)]  # fmt: skip
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), HEAD_SIZES)
@@ -243,7 +244,7 @@ def test_any_shape_layout_and_options(kernels, data):
     draw = data.draw
     length, size = (
         st.integers(1, 20) | st.integers(1, 420),
-        st.integers(1, 256) | st.sampled_from([32, 64, 128]),
+        st.integers(1, 256) | st.sampled_from([32, 64, 128, 300, 512]),
     )
     batch = tuple(draw(st.lists(st.integers(1, 2), max_size=3)))
     kv_heads = draw(st.integers(1, 2))

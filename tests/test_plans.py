@@ -3,10 +3,29 @@
 import anyattn
 import numpy as np
 import pytest
+import reference
 
 needs_hopper_kernels = pytest.mark.skipif(
     "sm90a" not in anyattn.build_info().targets, reason="built without the Hopper kernels"
 )
+
+needs_portable_kernels = pytest.mark.skipif(
+    "sm80" not in anyattn.build_info().targets, reason="built without the kernels for sm80"
+)
+EACH_OPTION = [
+    {"causal": True, "window": (100, 0), "q_lengths": 9, "kv_lengths": 99, "kv_starts": 3},
+    {"deterministic": True},
+    {"precision": "tf32"},
+    {"bias": np.empty((4, 2048, 2048), np.float32)},
+    {"bias": np.empty((8, 4, 2048, 2048), np.float16), "deterministic": True},
+    {"mask": np.empty((2048, 2048), bool)},
+    {"key_range": (0, 99)},
+    {"chunk": 100},
+    {"softcap": 30.0},
+    {"alibi_slopes": np.ones(4)},
+    {"sinks": np.ones(4)},
+    {"dropout": 0.1, "seed": 1},
+]
 
 
 def plan(batch=1, length=1000, heads=4, dim=64, value_dim=None, target="sm90", **options):
@@ -171,10 +190,63 @@ def test_a_broadcast_input_is_copied_once():
     assert anyattn.explain(q, k, k, target="sm90").workspace_bytes == (400 + 2 * 1000) * 64 * 2
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm86", "sm87", "sm89", "sm100", "sm120"])
-def test_other_cards_are_refused_by_name(target):
-    with pytest.raises(anyattn.UnsupportedError, match=rf"\({target}\).*ANYATTN_CUDA_ARCHS=90a"):
-        plan(target=target)
+# The most shared memory that a block may have, in KiB, from the table of technical specifications
+# in NVIDIA's CUDA Programming Guide. The last is ours.
+SHARED_KIB = {"sm80": 163, "sm86": 99, "sm87": 163, "sm89": 99, "sm90": 227, "sm100": 227,
+              "sm103": 227, "sm110": 227, "sm120": 99, "sm121": 99, "sm80-64k": 64}  # fmt: skip
+
+
+@needs_portable_kernels
+@pytest.mark.parametrize("target", SHARED_KIB)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_every_case_fits_every_card(target, dtype):
+    def check(dim, value_dim, passes=(False, True), batch=(8,), **options):
+        q, v = (np.empty((*batch, 2048, 4, x), reference.DTYPES[dtype]) for x in (dim, value_dim))
+        for backward in passes:
+            found = anyattn.explain(q, q, v, target=target, backward=backward, **options)
+            assert 0 < found.shared_bytes <= 1024 * SHARED_KIB[target]
+            assert found.kernel.startswith(
+                ("hopper", "portable") if target == "sm90" else "portable"
+            )
+
+    for dim in range(1, 513):
+        check(dim, dim)
+        check(dim, 513 - dim)
+    for dim in range(513, 577):
+        check(dim, 512, passes=[False])
+    offsets = {"cu_seqlens_q": [0, 99, 2048], "cu_seqlens_k": [0, 99, 2048]}
+    for dim in range(8, 513, 8):
+        check(dim, dim, batch=(), **offsets)
+        for options in EACH_OPTION:
+            check(dim, dim, **options)
+
+
+@needs_portable_kernels
+def test_a_larger_card_gets_larger_tiles():
+    sizes = [plan(8, dim=256, target=x).shared_bytes for x in ("sm80-64k", "sm86", "sm80")]
+    assert sizes[0] < sizes[1] < sizes[2]
+
+
+@needs_portable_kernels
+def test_other_cards_add_dq_up_for_padded_sequences_too():
+    def is_atomic(**options):
+        return "atomic" in plan(length=4096, backward=True, target="sm80", **options).kernel
+
+    assert is_atomic(kv_starts=5, causal=True, q_offset=-5)
+    assert not is_atomic(deterministic=True)
+
+
+@needs_hopper_kernels
+def test_portable_kernels_complete_hopper():
+    assert plan(dim=264).kernel.startswith("portable_forward")
+    q = np.empty((100, 4, 64), np.float32)
+    assert anyattn.explain(q, q, q, target="sm90a", backward=True).kernel.startswith("portable")
+
+
+@pytest.mark.skipif("sm80" in anyattn.build_info().targets, reason="this build serves every card")
+def test_a_card_without_kernels_is_refused_by_name():
+    with pytest.raises(anyattn.UnsupportedError, match=r"A100 \(sm80\).*ANYATTN_CUDA_ARCHS=80"):
+        plan(target="sm80")
 
 
 def test_unknown_target():

@@ -1,4 +1,4 @@
-"""A bias that sequences share, which a GPU takes in strips."""
+"""A bias that sequences share, which Hopper takes in strips."""
 
 import anyattn
 import hypothesis
@@ -10,10 +10,10 @@ from backends import arriving, coin, inputs, randn
 
 @pytest.fixture
 def check(torch_backend):
-    """Checks both passes, and that a GPU takes them in strips."""
+    """Checks both passes, and that Hopper takes them in strips."""
 
     def run(q, k, v, backward_in_strips=True, dlse=None, **options):
-        if torch_backend.on_gpu:
+        if torch_backend.family == "hopper":
             given = [torch_backend.put(x) for x in (q, k, v)]
             for backward, expected in ((False, True), (True, backward_in_strips)):
                 plan = anyattn.explain(

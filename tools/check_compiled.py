@@ -18,6 +18,12 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+_WARP_PRODUCTS = {
+    "__nv_bfloat16": "HMMA.16816.F32.BF16",
+    "__half": "HMMA.16816.F32",
+    "float": "HMMA.1688.F32.TF32",
+}
+
 
 def run(tool: str, *arguments: str | Path, text: str | None = None) -> str:
     """Run a tool from the PATH, or from NVIDIA's wheels."""
@@ -57,12 +63,25 @@ def expected_widths(kernel: str) -> set[int] | None:
     return None
 
 
+def expected_instructions(kernel: str) -> set[str]:
+    """Return a portable kernel's matrix instruction, and its ways to the registers."""
+    found = re.search(r"portable::Sweep<(\w+),", kernel)
+    if not found:
+        return set()
+    return {_WARP_PRODUCTS[found[1]], "LDSM", "LDGSTS"}
+
+
 def sass_faults(sass: str) -> Iterator[str]:
     for kernel, code in re.findall(r"Function : (.*)\n((?:(?!\s*Function : ).*\n)*)", sass):
         found = set(map(int, re.findall(r"HGMMA\.64x(\d+)x16", code)))
         expected = expected_widths(kernel)
         if found != (expected or set()):
             yield f"{kernel} has products of widths {sorted(found)}, not {sorted(expected or ())}"
+        wanted = expected_instructions(kernel)
+        used = set(re.findall(r"\bHMMA\S+", code))
+        used |= set(re.findall(r"\b(LDSM|LDGSTS)", code)) & wanted
+        if used != wanted:
+            yield f"{kernel} has the instructions {sorted(used)}, not {sorted(wanted)}"
 
 
 def symbol_faults(symbols: str, isa: str) -> Iterator[str]:

@@ -16,19 +16,26 @@ struct Model {
   int processors;
   int64_t shared_bytes;
   int64_t cache_bytes;
+  std::string_view suffix{};
+
+  [[nodiscard]] std::string key() const { return name_of(target) + std::string(suffix); }
 };
 
 constexpr std::array kModels = {
     Model{kBaseline, "a CPU", 1, 0, 0},
     Model{kAvx2, "a CPU with AVX2", 1, 0, 0},
     Model{kAvx512, "a CPU with AVX-512", 1, 0, 0},
-    Model{{Platform::kCuda, 80}, "an A100", 108, 163 * kKiB, 40 * kMiB},
+    Model{kAmpere, "an A100", 108, 163 * kKiB, 40 * kMiB},
+    Model{kAmpere, "an A100 held to 64 KiB", 108, 64 * kKiB, 40 * kMiB, "-64k"},
     Model{{Platform::kCuda, 86}, "an RTX 3090", 82, 99 * kKiB, 6 * kMiB},
     Model{{Platform::kCuda, 87}, "a Jetson AGX Orin", 16, 163 * kKiB, 4 * kMiB},
     Model{{Platform::kCuda, 89}, "an RTX 4090", 128, 99 * kKiB, 72 * kMiB},
-    Model{kHopper, "an H100", 132, kHopperSharedBytes, 50 * kMiB},
+    Model{{Platform::kCuda, 90}, "an H100", 132, kHopperSharedBytes, 50 * kMiB},
     Model{{Platform::kCuda, 100}, "a B200", 148, 227 * kKiB, 126 * kMiB},
+    Model{{Platform::kCuda, 103}, "a B300", 148, 227 * kKiB, 126 * kMiB},
+    Model{{Platform::kCuda, 110}, "a Jetson AGX Thor", 20, 227 * kKiB, 32 * kMiB},
     Model{{Platform::kCuda, 120}, "an RTX 5090", 170, 99 * kKiB, 96 * kMiB},
+    Model{{Platform::kCuda, 121}, "a DGX Spark", 48, 99 * kKiB, 24 * kMiB},
 };
 
 }  // namespace
@@ -39,16 +46,18 @@ std::string name_of(Target target) {
   return target == kAvx2 ? "avx2" : "avx512";
 }
 
-std::string code_name_of(Target target) { return name_of(target) + (target == kHopper ? "a" : ""); }
+std::string code_name_of(Target target) { return name_of(target) + (target.exclusive ? "a" : ""); }
 
-bool runs_on(Target code, Target hardware) {
-  if (code.platform != hardware.platform) return false;
-  return code == kHopper ? hardware == kHopper : code.level <= hardware.level;
+bool runs_on(Target code, const Device& device) {
+  if (code.platform != device.target.platform) return false;
+  if (code.exclusive) return code.level == device.target.level;
+  return code.level <= std::max(device.target.level, device.true_level);
 }
 
 Device typical_device(std::string_view target, std::string_view source) {
+  const std::string name = target == code_name_of(kHopper) ? name_of(kHopper) : std::string(target);
   for (const Model& model : kModels) {
-    if (target != name_of(model.target) && target != code_name_of(model.target)) continue;
+    if (name != model.key()) continue;
     return {.target = model.target,
             .name = std::string(model.name),
             .processors = model.processors,
@@ -56,15 +65,16 @@ Device typical_device(std::string_view target, std::string_view source) {
             .cache_bytes = model.cache_bytes};
   }
   std::string known;
-  for (const Model& model : kModels) known += (known.empty() ? "" : ", ") + name_of(model.target);
+  for (const Model& model : kModels) known += (known.empty() ? "" : ", ") + model.key();
   fail(source, " is \"", target, "\"; it must be one of ", known, ".");
 }
 
 Device restricted(Device device, const Device& limit) {
-  if (device.target.platform != limit.target.platform ||
-      device.target.level <= limit.target.level) {
-    return device;
-  }
+  const bool holds_back =
+      limit.target.level < device.target.level ||
+      (limit.target.level == device.target.level && limit.shared_bytes < device.shared_bytes);
+  if (device.target.platform != limit.target.platform || !holds_back) return device;
+  if (device.target.platform != Platform::kCpu) device.true_level = device.target.level;
   device.target = limit.target;
   device.name += " under ANYATTN_TARGET";
   device.shared_bytes = std::min(device.shared_bytes, limit.shared_bytes);

@@ -13,6 +13,7 @@ enum class Platform : uint8_t { kCpu, kCuda };
 struct Target {
   Platform platform = Platform::kCpu;
   int level = 0;
+  bool exclusive = false;  ///< Of code: later hardware cannot run it
 
   bool operator==(const Target&) const = default;
 };
@@ -20,7 +21,8 @@ struct Target {
 inline constexpr Target kBaseline{Platform::kCpu, 0};
 inline constexpr Target kAvx2{Platform::kCpu, 1};
 inline constexpr Target kAvx512{Platform::kCpu, 2};
-inline constexpr Target kHopper{Platform::kCuda, 90};
+inline constexpr Target kHopper{Platform::kCuda, 90, true};
+inline constexpr Target kAmpere{Platform::kCuda, 80};
 
 inline constexpr int64_t kHopperSharedBytes = int64_t{227} * 1024;
 
@@ -32,6 +34,7 @@ struct Device {
   int64_t shared_bytes = 0;     ///< The most shared memory that a block may have
   int64_t cache_bytes = 0;      ///< A GPU's L2
   bool checks_indices = false;  ///< Whether lengths and offsets are read back and checked
+  int true_level = 0;           ///< That of a GPU which plans as an older `target`
 };
 
 /// Such as "avx2" or "sm90".
@@ -40,8 +43,8 @@ std::string name_of(Target target);
 /// The name of code compiled for a target: "sm90a" for Hopper's, which no other GPU can run.
 std::string code_name_of(Target target);
 
-/// Whether code compiled for `code` runs on `hardware`.
-bool runs_on(Target code, Target hardware);
+/// Whether the device may run code that was compiled for a target.
+bool runs_on(Target code, const Device& device);
 
 /// A typical device of the named target. `source` names the setting in the error for a bad name.
 Device typical_device(std::string_view target, std::string_view source);

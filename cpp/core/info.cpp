@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "build_facts.h"
 #include "core/backends.h"
@@ -14,6 +15,8 @@ BuildInfo build_info() {
                  .commit = ANYATTN_COMMIT,
                  .compiler = ANYATTN_COMPILER,
                  .cuda_compiler = ANYATTN_CUDA_COMPILER};
+  std::istringstream archs(ANYATTN_CUDA_ARCHS);
+  for (std::string arch; std::getline(archs, arch, ';');) info.targets.push_back("sm" + arch);
   for (const core::Kernel& kernel : core::kernel_table()) {
     const std::string target = code_name_of(kernel.target);
     if (std::ranges::count(info.targets, target) == 0) info.targets.push_back(target);
@@ -29,7 +32,7 @@ std::vector<DeviceInfo> devices() {
     const core::Device device = core::find_device(present);
     const bool supported = std::ranges::any_of(
         core::kernel_table(),
-        [&](const core::Kernel& kernel) { return runs_on(kernel.target, device.target); });
+        [&](const core::Kernel& kernel) { return runs_on(kernel.target, device); });
     all.push_back({present, device.name, name_of(device.target), device.processors, supported});
   }
   return all;

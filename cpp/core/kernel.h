@@ -12,15 +12,20 @@
 
 namespace anyattn::core {
 
+/// Of D and Dv. Forward, D may be a little more: latent attention has 576.
+inline constexpr int kWidestGpuHead = 512, kWidestForwardKeys = 576;
+
 inline constexpr Extents kOnce{{1, 1}, 1, 1, 1};
 
 /// How the planner spreads one side's tiles over the workers.
 struct Schedule {
   Tile tile;
-  int workers = 1;  ///< Threads, or the blocks of a persistent grid
+  int workers = 1;  ///< Threads, or blocks
 
   // The rest is for GPUs.
 
+  /// About how many of the blocks run together.
+  int at_once = 1;
   /// Whether blocks draw tiles from a queue at the start of the workspace. Otherwise each has one.
   bool queued = false;
   /// For a packed side, the most tiles that a head can have, and so the size of the queue's table.
@@ -64,6 +69,14 @@ struct Launch {
   }
 };
 
+/// How a kernel gets q, k, v, dout and bias. On a GPU they are copied unless they fit a tensor map.
+enum class Loading : uint8_t {
+  kAnyLayout,
+  kTensorMaps,
+  /// Threads copy pieces of 16 bytes, so rows must be whole ones. They can leave out any row.
+  kPieces,
+};
+
 struct Kernel {
   static constexpr int32_t kAnyDim = INT32_MAX;
 
@@ -80,16 +93,19 @@ struct Kernel {
   /// Scores a second on full tiles, relative to the other kernels for the same head sizes.
   double speed = 1;
   int64_t shared_bytes = 0;
-  bool needs_tensor_maps = false;  ///< Then q, k, v, dout and bias are copied unless they fit one
+  /// The blocks that share a multiprocessor, each with one tile. 0 for a persistent grid.
+  int residents = 0;
+  Loading loading = Loading::kAnyLayout;
   bool needs_statistics = false;
   /// Whether the key side's sweep adds dq up in `dq_sums`, in an order that varies.
   bool adds_dq = false;
   bool general = false;  ///< Whether it takes more than plain scores
-  /// Then `mask` and `key_range` are summed up in the workspace, and dbias is added up there.
-  bool surveys_masks = false;
   /// If it works in strips, the sequences in one, on each side. See core/strips.h.
   int strip = 0, key_strip = 0;
   void (*launch)(const Launch&) = nullptr;
+
+  /// Whether `mask` and `key_range` are summed up in the workspace, and dbias is added up there.
+  [[nodiscard]] bool surveys_masks() const { return general && target.platform != Platform::kCpu; }
 };
 
 /// A back end's rows, as constant data.

@@ -20,7 +20,11 @@ constexpr int64_t kQueriesPerSplit = 512;
 /// Until a query sees this many keys for each of its columns, recomputing the scores costs less
 /// than adding dq up in memory.
 constexpr double kKeysToAddDq = 8;
+/// The portable kernels multiply more slowly, and gain from this many keys in all.
+constexpr double kKeysToAddDqByPieces = 64;
 constexpr double kKeysToSplitForCache = 3000;
+/// CUDA keeps this much of a multiprocessor's shared memory for each block.
+constexpr int64_t kReservedSharedBytes = 1024;
 /// However large a bias is, its gradient may have this many float32 sums.
 constexpr double kLeastDbiasParts = 4;
 
@@ -28,7 +32,7 @@ constexpr double kLeastDbiasParts = 4;
 enum class Obstacle : uint8_t { kTarget, kScores, kDType, kHeadSize, kSharedMemory, kNone };
 
 Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& device) {
-  if (kernel.pass != p.pass || !runs_on(kernel.target, device.target)) return Obstacle::kTarget;
+  if (kernel.pass != p.pass || !runs_on(kernel.target, device)) return Obstacle::kTarget;
   if (!kernel.general && !p.has_plain_scores()) return Obstacle::kScores;
   if (kernel.dtype != p.q.dtype) return Obstacle::kDType;
   if (p.dim > kernel.max_dim || p.value_dim > kernel.max_value_dim) return Obstacle::kHeadSize;
@@ -37,34 +41,39 @@ Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& dev
 
 [[noreturn]] void refuse(const Problem& p, const Device& device, std::span<const Kernel> table) {
   Obstacle nearest = Obstacle::kTarget;
-  int32_t widest = 0;
+  int32_t widest = 0, widest_value = 0;
   for (const Kernel& kernel : table) {
     const Obstacle obstacle = find_obstacle(kernel, p, device);
     nearest = std::max(nearest, obstacle);
     if (obstacle == Obstacle::kHeadSize) {
-      widest = std::max(widest, std::min(kernel.max_dim, kernel.max_value_dim));
+      widest = std::max(widest, kernel.max_dim);
+      widest_value = std::max(widest_value, kernel.max_value_dim);
     }
   }
   const std::string where = join(device.name, " (", name_of(device.target), ")");
   if (nearest == Obstacle::kDType) {
     fail<UnsupportedError>("q is ", TypeName{to_dlpack(p.q.dtype)},
                            ", and this build has no kernel for that on ", where,
-                           ". Cast q, k and v to bfloat16 or float16, or move them to the CPU.");
+                           ". Cast q, k and v to float32, or move them to the CPU.");
   }
   if (nearest == Obstacle::kHeadSize) {
     fail<UnsupportedError>("the head sizes are ", p.dim, " (q and k) and ", p.value_dim,
                            " (v), and this build's kernels for ", where, " take up to ", widest,
-                           ". The CPU takes any head size.");
+                           " and ", widest_value, ". The CPU takes any head size.");
   }
   if (nearest == Obstacle::kSharedMemory) {
     fail<UnsupportedError>("no kernel for head size ", p.dim, " fits the ", device.shared_bytes,
                            " bytes of shared memory of ", where, ".");
   }
-  fail<UnsupportedError>("this build has no kernel for ", where, ". ",
-                         device.target.platform == Platform::kCpu
-                             ? "Build anyattn on an x86-64 machine."
-                             : "The GPU kernels need Hopper (sm90), and a build made with nvcc and "
-                               "ANYATTN_CUDA_ARCHS=90a.");
+  const std::string lack = join("this build has no kernel for ", where, ". ");
+  if (device.target.platform == Platform::kCpu)
+    fail<UnsupportedError>(lack, "Build anyattn on an x86-64 machine.");
+  if (device.target.level < kAmpere.level)
+    fail<UnsupportedError>(lack, "The GPU kernels need Ampere (sm80) or later.");
+  // A GPU that plans as an older one needs the portable kernels, compiled for itself.
+  const bool hopper = runs_on(kHopper, device);
+  fail<UnsupportedError>(lack, "Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=",
+                         std::max(device.target.level, device.true_level), hopper ? "a." : ".");
 }
 
 /// The rows that a kernel cuts into tiles: one head's queries, or those of a key head's group.
@@ -102,6 +111,13 @@ double typical_keys(const Problem& p) {
              : std::min(most, reach(p.reach.left, side) + reach(p.reach.right, side));
 }
 
+/// The blocks of a kernel that a multiprocessor holds at once.
+int64_t residents_on(const Device& device, const Kernel& kernel) {
+  const int64_t fitting =
+      (device.shared_bytes + kReservedSharedBytes) / (kernel.shared_bytes + kReservedSharedBytes);
+  return clamp<int64_t>(kernel.residents, 1, fitting);
+}
+
 /// In arbitrary units. It counts what a tile's size wastes: rows and keys that only pad a tile,
 /// scores beside a mask's diagonals, and workers that idle in the last wave.
 double estimate_time(const Kernel& kernel, const Problem& p, const Device& device) {
@@ -116,7 +132,10 @@ double estimate_time(const Kernel& kernel, const Problem& p, const Device& devic
     waves = std::max(waves, 1.0);
     keys += static_cast<double>(step + kernel.tile.keys) / 2;
   }
-  return waves * tile_rows * keys / kernel.speed;
+  // With fewer warps than it was made for, a kernel hides less of its latency.
+  const double filled =
+      static_cast<double>(residents_on(device, kernel)) / std::max(kernel.residents, 1);
+  return waves * tile_rows * keys / (kernel.speed * std::sqrt(filled));
 }
 
 /// The most workspace that the backward pass should choose to use: twice its gradients' size in
@@ -160,16 +179,18 @@ bool queries_start_aligned(const Problem& p) {
 }
 
 /// Whether a kernel that adds dq up is allowed, and worth it. It multiplies whole tiles of keys,
-/// and whole pieces of queries, so neither may start with rows that are never seen: those may hold
-/// NaN. It has no room for a bias, and a `key_range` mostly leaves short sequences.
+/// and whole pieces of queries, so it must not load rows that are never seen: those may hold NaN.
+/// It has no room for a bias, and a `key_range` mostly leaves short sequences.
 bool should_add_dq(const Workload& workload, const Kernel& kernel) {
   const Problem& p = workload.problem;
   const bool all_wanted =
       p.dq.present && p.dk.present && p.dv.present && p.sharers(p.dk) == p.sharers(p.dv);
   const int64_t splits = splits_share_sums(kernel, p) ? 2 : 1;  // any more take no more room
-  return all_wanted && !p.deterministic && !p.kv_starts.present && queries_start_aligned(p) &&
-         !p.bias.present && !p.has_key_range() &&
-         typical_keys(p) >= kKeysToAddDq * kernel.max_dim &&
+  const bool by_pieces = kernel.loading == Loading::kPieces;
+  const bool loads_no_padding = by_pieces || (!p.kv_starts.present && queries_start_aligned(p));
+  const double least_keys = by_pieces ? kKeysToAddDqByPieces : kKeysToAddDq * kernel.max_dim;
+  return all_wanted && !p.deterministic && loads_no_padding && !p.bias.present &&
+         !p.has_key_range() && typical_keys(p) >= least_keys &&
          workspace_bytes(workload, kernel, splits, 1) <= workspace_allowance(p);
 }
 
@@ -306,8 +327,11 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
   const int64_t tickets = kernel.strip > 0 ? order_strips(kernel, p, side, device, schedule)
                                            : order_tiles(kernel, workload, side, device, schedule);
   check_tile_count(tickets, schedule, side);
-  schedule.workers = static_cast<int>(clamp<int64_t>(tickets, 1, device.processors));
-  schedule.queued = tickets > device.processors || p.packed(side);
+  const int64_t places = device.processors * residents_on(device, kernel);
+  schedule.at_once = static_cast<int>(clamp<int64_t>(tickets, 1, places));
+  schedule.workers =
+      kernel.residents == 0 ? schedule.at_once : std::max(static_cast<int>(tickets), 1);
+  schedule.queued = tickets > schedule.workers || p.packed(side);
   return schedule;
 }
 

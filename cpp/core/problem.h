@@ -83,6 +83,7 @@ struct Problem {
   int64_t q_offset = 0;
   Reach reach;
   bool deterministic = false;
+  bool tf32 = false;   ///< Whether a GPU may round float32 factors to TF32
   int64_t chunk = 0;   ///< 0 for none
   double softcap = 0;  ///< Likewise
   Dropout dropout;

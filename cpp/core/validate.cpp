@@ -67,6 +67,7 @@ class Builder {
     const auto* q_offset = std::get_if<int64_t>(&options.q_offset);
     p.scale = options.scale.value_or(1 / std::sqrt(p.dim));
     p.deterministic = options.deterministic;
+    p.tf32 = options.precision == Precision::kTf32;
     p.has_q_offset = q_offset != nullptr;
     p.q_offset = p.has_q_offset ? *q_offset : 0;
     p.reach = {.left = options.window.left.value_or(Reach::kUnlimited),

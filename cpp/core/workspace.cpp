@@ -107,9 +107,10 @@ std::vector<Staging> copies_needed(const Workload& workload, const Kernel& kerne
                             bool readable = true) {
     const bool has_rows =
         (p.*member).present && extents.token > 0 && extents.head > 0 && p.batch.product() > 0;
-    if (!kernel.needs_tensor_maps || !has_rows ||
-        (readable && reads_in_place(workload, member, dtype, extents.column)))
-      return;
+    if (kernel.loading == Loading::kAnyLayout || !has_rows) return;
+    readable &=
+        kernel.loading != Loading::kPieces || extents.column * size_of(dtype) % kRowAlignment == 0;
+    if (readable && reads_in_place(workload, member, dtype, extents.column)) return;
     copies.push_back(
         stage({Role::kCopy, name, member, dtype, extents}, (p.*member).strides, workload));
   };
@@ -139,7 +140,7 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
   if (kernel.needs_statistics) add_scratch("statistics", &Problem::statistics, p.each_query(4));
   if (kernel.adds_dq)
     add_scratch("dq_sums", &Problem::dq_sums, Problem::in_whole_pieces(p.q_extents()));
-  if (kernel.surveys_masks) stage_survey(workload, kernel.strip == 0, workspace.stagings);
+  if (kernel.surveys_masks()) stage_survey(workload, kernel.strip == 0, workspace.stagings);
   if (kernel.strip > 0) stage_strips(workload, queries.parts, workspace.stagings);
 
   const auto consider_sum = [&](const char* name, Member member, const Extents& extents,
@@ -155,7 +156,7 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
   const Extents& terms = queries.dbias_terms;
   const bool storable = p.dbias.dtype == p.q.dtype || p.dbias.dtype == DType::kFloat32;
   consider_sum("dbias", &Problem::dbias, p.extents_of(p.dbias),
-               kernel.surveys_masks && kernel.strip == 0 && (terms != kOnce || !storable),
+               kernel.surveys_masks() && kernel.strip == 0 && (terms != kOnce || !storable),
                {{1, 1},
                 clamp<int64_t>(terms.token, 1, queries.tile.queries),
                 queries.parts,

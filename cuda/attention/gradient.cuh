@@ -3,10 +3,26 @@
 //   P = exp(scale * S - lse)      dS = P * (dP - delta)      delta = rowsum(dO * O) - dlse
 #pragma once
 
+#include <cstdint>
+
+#include "attention/mask.cuh"
+#include "attention/work.cuh"
 #include "ptx/math.cuh"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
+
+/// What one sweep computes. For wide heads, dK and dV do not fit in the registers together.
+enum class Gradients { kQ, kKV, kK, kV, kQKV };
+
+template <Gradients kGradients>
+struct Computing {
+  static constexpr bool kOfKeys = kGradients != Gradients::kQ;
+  static constexpr bool kSlopes = kGradients != Gradients::kV;  ///< dQ or dK is computed
+  static constexpr bool kValues = kOfKeys && kGradients != Gradients::kK;
+  static constexpr bool kAddsDq = kGradients == Gradients::kQKV;
+  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+};
 
 /// What the backward pass needs of a query, and of the next one. TMA's rows are at least this long,
 /// and a lane that holds two adjacent queries gets both in one load.
@@ -56,6 +72,29 @@ template <int kColumns>
 ANYATTN_DEVICE void weigh(tile::Accumulator<kColumns>& slopes,
                           const tile::Accumulator<kColumns>& weights) {
   slopes.transform([&](float x, int half, int n) { return weights.at(half, n) * x; });
+}
+
+/// The blocks that need no `band_mask` for these rows.
+template <int kColumns, bool kGeneral>
+ANYATTN_DEVICE Span unmasked_blocks(const Work& work, Span rows) {
+  const bool live = !rows.empty() && work.band.rows().covers(rows);
+  Span seen = work.band.seen_by_all(rows);
+  if (kGeneral) seen = seen.within(work.columns);
+  return uniform(live ? Blocks<kColumns>{work.columns}.inside(seen) : Span{});
+}
+
+/// For the `share`-th 16 of the tile's rows. It hides those that are padding. Apply it to dS as
+/// well as P, since padding may have made dP or delta NaN.
+template <int kColumns>
+ANYATTN_DEVICE Mask<kColumns> band_mask(const Work& work, int share, int block) {
+  const core::Band band = work.band;
+  const uint32_t first = work.share(share, tile::kWarpRows).begin;
+  return Mask<kColumns>::of_spans(Blocks<kColumns>{work.columns}.start_of(block), [&](int row) {
+    const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
+    const Span seen = band.seen_by(index);
+    return Span{seen.begin,
+                (index == first + row) & (index >= band.rows().begin) ? seen.end : seen.begin};
+  });
 }
 
 }  // namespace anyattn::attention

@@ -76,7 +76,7 @@ struct Mask {
     for (int half = 0; half < tile::kHalves; ++half) {
 #pragma unroll
       for (int n = 0; n < kColumns / 4; ++n) {
-        if (!shows(half, n)) weights.values[n - n % 2 + half] &= n % 2 == 0 ? 0xffff0000 : 0xffff;
+        if (!shows(half, n)) weights.clear(half, n);
       }
     }
   }

@@ -23,7 +23,8 @@ struct PlainScores {
   using Memory = NoBias;
 
   struct Params {
-    double scale;  ///< What the softmax must still multiply the scores by
+    static constexpr float gain = 1;  ///< Dropout's
+    double scale;                     ///< What the softmax must still multiply the scores by
 
     explicit Params(const core::Problem& p) : scale(p.scale) {}
   };
@@ -132,7 +133,8 @@ class GeneralScores {
       // The bias comes after the cap, so its gradient does not pass through it.
       const float bend = !kOfKeys && p_.dbias.present ? 0 : 1;
       scores.transform([&](float x, int half, int n) {
-        const float t = ptx::tanh(x * terms_.into_cap);
+        const float t = sizeof(T) == sizeof(float) ? tanhf(x * terms_.into_cap)
+                                                   : ptx::tanh(x * terms_.into_cap);
         ((slopes.at(half, n) *= fmaf(-bend * t, t, 1)), ...);
         return t;
       });
@@ -160,7 +162,7 @@ class GeneralScores {
   /// From the gradient of the weights after dropout, to that before it.
   ANYATTN_DEVICE void undrop(Scores& slopes) const {
     if (!terms_.drops) return;
-    slopes.scale_rows({terms_.gain, terms_.gain});
+    slopes.scale(terms_.gain);
     kept_.apply(slopes, 0);
   }
 
@@ -189,7 +191,8 @@ class GeneralScores {
   /// Calls use(Element{}) if there is a bias.
   template <class Use>
   ANYATTN_DEVICE void with_bias(Use use) const {
-    if (p_.bias.present) p_.bias.dtype == core::DType::kFloat32 ? use(float{}) : use(T{});
+    if (!p_.bias.present) return;
+    sizeof(T) == sizeof(float) || p_.bias.dtype == core::DType::kFloat32 ? use(float{}) : use(T{});
   }
 
   ANYATTN_DEVICE void fetch_bias(int block) {
@@ -234,5 +237,11 @@ class GeneralScores {
   bool mixed_;
   Mask<kColumns> visible_, kept_;
 };
+
+enum Scoring { kPlain, kGeneral };
+
+template <Scoring kScoring, class T, core::Side kSide, int kRows, int kColumns, class Bias>
+using PolicyFor = std::conditional_t<kScoring == kPlain, PlainScores,
+                                     GeneralScores<T, kSide, kRows, kColumns, Bias>>;
 
 }  // namespace anyattn::attention

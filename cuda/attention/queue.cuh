@@ -1,4 +1,4 @@
-// Dealing one side's tiles out to the blocks of a persistent grid.
+// Dealing one side's tiles out to the blocks of a grid.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ ANYATTN_DEVICE Span fair_share(uint32_t part, uint32_t parts, uint32_t count) {
   return {first, static_cast<int>(first + each + (part < extra))};
 }
 
-/// A block's first ticket is its index. It draws the others from a counter.
+/// A block's first ticket is its index. In a persistent grid it draws others from a counter.
 class Tickets {
  public:
   Tickets(const core::Launch& launch, core::Side side)
@@ -56,6 +56,7 @@ class WorkQueue : public Tickets {
     owners_inner_ = p.owners(kSide).inner;
     tiles_per_head_ = core::ceil_div(kOfKeys ? p.keys : p.queries, kRows);
     cached_columns_ = schedule.cached_columns;
+    at_once_ = schedule.at_once;
     group_size_ = p.group_size();
     splits_ = schedule.splits;
     shared_sums_ = schedule.parts == 1;
@@ -131,7 +132,7 @@ class WorkQueue : public Tickets {
     const uint32_t full_group = cached_columns_ == 0 ? 1 : min(cached, heads / unit) * unit;
     // The last group has tiles enough for the short ones to make up for the long.
     const uint32_t balanced =
-        cached_columns_ == 0 ? 1 : (kTilesToBalance * gridDim.x / tiles / unit + 1) * unit;
+        cached_columns_ == 0 ? 1 : (kTilesToBalance * at_once_ / tiles / unit + 1) * unit;
     const uint32_t last_group = min(max(full_group, balanced), heads);
     // Groups are counted from the end, so that a short one comes first.
     const uint32_t remaining = heads * tiles - 1 - index;
@@ -145,7 +146,7 @@ class WorkQueue : public Tickets {
   }
 
   uint32_t heads_, all_heads_, owners_inner_, tiles_per_head_, cached_columns_;
-  uint32_t group_size_, splits_, sharers_inner_, sources_;
+  uint32_t at_once_, group_size_, splits_, sharers_inner_, sources_;
   bool last_is_longest_, shared_sums_;
 };
 

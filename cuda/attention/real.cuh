@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/operand.h"
 #include "ptx/math.cuh"
@@ -14,6 +15,11 @@ namespace anyattn::attention {
 inline float narrowed(double x) {
   return static_cast<float>(std::clamp<double>(x, -FLT_MAX, FLT_MAX));
 }
+
+template <class T>
+inline constexpr core::DType kDTypeOf = std::is_same_v<T, bf16>   ? core::DType::kBFloat16
+                                        : std::is_same_v<T, fp16> ? core::DType::kFloat16
+                                                                  : core::DType::kFloat32;
 
 /// Returns use(T{}), where T is the float type `dtype`.
 #pragma nv_exec_check_disable

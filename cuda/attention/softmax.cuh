@@ -89,11 +89,15 @@ class OnlineSoftmax {
     sum_ = recentre(scores, weights).sums;
   }
 
-  /// Turns a later block's scores into weights, and rescales `out` if a reference has to move.
+  /// Turns a block's scores into weights, and rescales `out` if a reference has to move. A loop
+  /// that has no `start` before it says which block is the `first`.
   template <int kColumns>
-  ANYATTN_DEVICE void advance(Scores& scores, Weights& weights, tile::Accumulator<kColumns>& out) {
-    tile::PerRow sums = exponentiate(scores, weights);
-    if (!ptx::all_lanes(sums[0] + sums[1] < kLargestWeight)) [[unlikely]] {  // NaN fails too
+  ANYATTN_DEVICE void advance(Scores& scores, Weights& weights, tile::Accumulator<kColumns>& out,
+                              bool first = false) {
+    tile::PerRow sums;
+    if (!first) sums = exponentiate(scores, weights);
+    if (first || !ptx::all_lanes(sums[0] + sums[1] < kLargestWeight))
+        [[unlikely]] {  // NaN fails too
       const Recentred redone = recentre(scores, weights);
       out.scale_rows(redone.correction);
       sum_[0] *= redone.correction[0], sum_[1] *= redone.correction[1];

@@ -19,9 +19,12 @@ struct Rows {
   /// Writes, or adds, to a tensor of T or float32.
   template <class T, int kColumns>
   ANYATTN_DEVICE void put(const tile::Accumulator<kColumns>& values, int columns) const {
-    if (tensor.accumulates) {
-      add(values, columns);
-    } else if (tensor.dtype == core::DType::kFloat32) {
+    tensor.accumulates ? add(values, columns) : write<T>(values, columns);
+  }
+
+  template <class T, int kColumns>
+  ANYATTN_DEVICE void write(const tile::Accumulator<kColumns>& values, int columns) const {
+    if (sizeof(T) == sizeof(float) || tensor.dtype == core::DType::kFloat32) {
       store<float>(values, columns);
     } else {
       store<T>(values, columns);
@@ -61,7 +64,7 @@ struct Rows {
   template <int kColumns>
   ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& values, int columns) const {
     for_each_pair<float>(values, columns, [](float* to, float first, float second) {
-      atomicAdd(reinterpret_cast<float2*>(to), {first, second});
+      ptx::add_to_global(to, first, second);
     });
   }
 

@@ -4,6 +4,7 @@
 // lane. An addition then covers whole cache lines, as L2 needs to keep up.
 #pragma once
 
+#include "attention/sum_order.h"
 #include "core/problem.h"
 #include "ptx/tma.cuh"
 #include "tile/registers.cuh"
@@ -23,8 +24,34 @@ ANYATTN_DEVICE SumPiece* first_piece(const core::Operand& sums, core::Batch batc
       sums.row_of<float>(batch, token - token % SumPiece::kRows, head));
 }
 
-/// One addition of a warp's tile. The first `kStaged` pieces go through shared memory and TMA,
-/// which does not hold the warp up. It comes in three steps, of which only `add` needs the tile.
+/// Adds some rows of a warp's tile to sums that are kByValue. Each 16 of its columns go `kEvery`
+/// times 16 after those before. Only `count` pieces exist from `to` on.
+template <int kEvery, int kColumns>
+ANYATTN_DEVICE void add_by_value(SumPiece* to, int count, core::Span rows,
+                                 tile::Accumulator<kColumns>& terms) {
+  constexpr int kValues = sizeof(SumPiece) / sizeof(float) / ptx::kLanes;
+  constexpr int kIn16 = 16 / SumPiece::kColumns;
+  if (!rows.covers({0, SumPiece::kRows})) {
+    if ((rows & core::Span{0, SumPiece::kRows}).empty()) return;
+    terms.transform(
+        [&](float x, int half, int) { return rows.contains(tile::row_of(half)) ? x : 0; });
+  }
+  float* mine = reinterpret_cast<float*>(to) + ptx::lane_index();
+#pragma unroll
+  for (int i = 0; i < kColumns / SumPiece::kColumns; ++i) {
+    const int piece = i / kIn16 * kIn16 * kEvery + i % kIn16;
+    if (piece >= count) return;
+#pragma unroll
+    for (int value = 0; value < kValues; ++value) {
+      ptx::add_to_global(mine + (piece * kValues + value) * ptx::kLanes,
+                         terms.values[i * kValues + value]);
+    }
+  }
+}
+
+/// One addition of a warp's tile, kByLane. The first `kStaged` pieces go through shared memory and
+/// TMA, which does not hold the warp up. It comes in three steps, of which only `add` needs the
+/// tile.
 template <int kStaged>
 class Addition {
  public:

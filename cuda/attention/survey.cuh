@@ -1,4 +1,4 @@
-// `mask` and `key_range` as the kernels read them. portable/survey.cu writes these before a launch.
+// `mask` and `key_range` as the kernels read them. portable::survey_masks writes them first.
 //
 //   mask_bits     a row of bits for each query
 //   query_cells   a row of Cells for each 64 queries

@@ -197,7 +197,8 @@ class BackwardWarp {
                              Policy& policy) {
     Scores scores, slopes;
     Operand p, ds;
-    const Span plain = plain_blocks(work);
+    const Span plain = attention::unmasked_blocks<Config::kColumns, Policy::kGeneral>(
+        work, work.share(warp_, tile::kWarpRows));
     const attention::RowStatistics row_statistics(
         shared_.statistics[Config::kOfKeys ? 0 : group() * Config::kRowStages + rows_.slot()]
             .items +
@@ -220,7 +221,8 @@ class BackwardWarp {
       }
       if (Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, statistics);
       if constexpr (kSlopes) attention::weigh(slopes, scores);
-      if (!plain.contains(block)) hide(band_mask(work, block), scores, slopes);
+      if (!plain.contains(block))
+        hide(attention::band_mask<Config::kColumns>(work, warp_, block), scores, slopes);
       policy.with_mask([&](const auto& mask) { hide(mask, scores, slopes); });
       if constexpr (Config::kMakesDbias) store_dbias(work, block, slopes);
       if constexpr (kSlopes) ds.set(slopes);
@@ -305,27 +307,6 @@ class BackwardWarp {
     columns_.release();
   }
 
-  /// The blocks that need no mask for this warp.
-  ANYATTN_DEVICE Span plain_blocks(const Work& work) const {
-    const Span mine = work.share(warp_, tile::kWarpRows);
-    const bool live = !mine.empty() && work.band.rows().covers(mine);
-    Span seen = work.band.seen_by_all(mine);
-    if (Policy::kGeneral) seen = seen.within(work.columns);
-    return attention::uniform(live ? Blocks{work.columns}.inside(seen) : Span{});
-  }
-
-  ANYATTN_DEVICE Mask band_mask(const Work& work, int block) const {
-    const core::Band band = work.band;
-    const uint32_t first = work.share(warp_, tile::kWarpRows).begin;
-    return Mask::of_spans(Blocks{work.columns}.start_of(block), [&](int row) {
-      const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
-      const Span seen = band.seen_by(index);
-      return Span{seen.begin,
-                  (index == first + row) & (index >= band.rows().begin) ? seen.end : seen.begin};
-    });
-  }
-
-  /// Zeroes dS as well as P, since padding may have made dP or delta NaN.
   ANYATTN_DEVICE static void hide(const Mask& mask, Scores& weights, Scores& slopes) {
     mask.apply(weights, 0);
     if constexpr (kSlopes) mask.apply(slopes, 0);
@@ -346,12 +327,12 @@ class BackwardWarp {
     constexpr core::Pass kPass = core::Pass::kBackward;
     const core::Operand& d_scored = Config::kOfKeys ? problem.dk : problem.dq;
     if (kSlopes && d_scored.present) {
-      d_scored_.scale_rows({p_.scale, p_.scale});
+      d_scored_.scale(p_.scale);
       p_.d_scored.template store<kPass>(d_scored_, d_scored, problem.dim, at,
                                         shared_.own[warp_].box);
     }
     if (kValues && problem.dv.present) {
-      if constexpr (Policy::kGeneral) dv_.scale_rows({p_.policy.gain, p_.policy.gain});
+      dv_.scale(p_.policy.gain);
       p_.dv.template store<kPass>(dv_, problem.dv, problem.value_dim, at, shared_.own[warp_].box);
     }
   }

@@ -12,8 +12,7 @@
 
 namespace anyattn::hopper {
 
-/// What one sweep computes. For wide heads, dK and dV do not fit in the registers together.
-enum class Gradients { kQ, kKV, kK, kV, kQKV };
+using attention::Gradients;
 
 struct BackwardShape {
   int groups;   ///< Math warpgroups, of 64 rows each
@@ -27,13 +26,10 @@ struct BackwardShape {
 
 template <class Element, int kHeadDim, int kHeadValueDim, Gradients kGradients,
           BackwardShape kShape, Scoring kScoring>
-struct Backward {
+struct Backward : attention::Computing<kGradients> {
   using T = Element;
-  static constexpr bool kOfKeys = kGradients != Gradients::kQ;
-  static constexpr bool kSlopes = kGradients != Gradients::kV;  ///< dQ or dK is computed
-  static constexpr bool kValues = kOfKeys && kGradients != Gradients::kK;
-  static constexpr bool kAddsDq = kGradients == Gradients::kQKV;
-  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+  using Results = attention::Computing<kGradients>;
+  using Results::kOfKeys, Results::kSlopes, Results::kValues, Results::kAddsDq, Results::kSide;
   static constexpr int kDim = kHeadDim, kValueDim = kHeadValueDim;
   static constexpr int kGroups = kShape.groups, kMathWarps = kGroups * tile::kGroupWarps;
   static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.columns;
@@ -120,6 +116,9 @@ struct Backward {
         : problem(launch.problem), queue(launch), dbias(launch) {}
   };
 
+  static constexpr attention::SumOrder kSumOrder = attention::SumOrder::kByLane;
+
+  static void launch(const core::Launch& launch) { launch_sweep<Backward>(launch); }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };

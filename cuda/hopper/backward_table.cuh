@@ -1,69 +1,18 @@
-// Hopper's backward kernels, and how they are launched. Listing a row builds its kernels.
+// Hopper's backward kernels. Listing a row builds its kernels.
 #pragma once
 
 #include <algorithm>
 #include <string_view>
-#include <tuple>
 
 #include "hopper/backward.cuh"
-#include "portable/copy.h"
-#include "portable/sinks.h"
-#include "portable/statistics.h"
-#include "portable/sums.h"
-#include "portable/survey.h"
+#include "portable/helpers/passes.h"
 
 namespace anyattn::hopper {
 
-/// The query side's sweep, when it also makes dbias.
-template <class Config>
-void launch_with_dbias(const core::Launch& launch) {
-  const core::Problem& p = launch.problem;
-  if (!p.dbias.accumulates && !p.sees_everything())  // some blocks may be skipped
-    portable::zero_rows(p.dbias, p.score_extents(), launch.device, launch.context);
-  if (p.softcap == 0 || !p.dq.present) return launch_sweep<Config>(launch);
-  // dq comes through the cap's derivative and dbias does not, and a sweep holds only one dS.
-  for (const core::Member other : {&core::Problem::dq, &core::Problem::dbias}) {
-    core::Problem alone = p;
-    alone.*other = {};
-    launch_sweep<Config>({alone, launch.queries, launch.keys, launch.device, launch.context});
-  }
-}
-
-template <class Config>
-void launch_if_wanted(const core::Launch& launch) {
-  const core::Problem& p = launch.problem;
-  if constexpr (Config::kMakesDbias) {
-    if (p.dbias.present) return launch_with_dbias<Config>(launch);
-  }
-  const bool slopes_wanted = Config::kOfKeys ? p.dk.present : p.dq.present;
-  if ((Config::kSlopes && slopes_wanted) || (Config::kValues && p.dv.present))
-    launch_sweep<Config>(launch);
-}
-
-template <class... Configs>
-void launch_backward(const core::Launch& launch) {
-  const runtime::OnDevice current(launch.device);
-  portable::compute_statistics(launch);
-  portable::compute_dsinks(launch);
-  portable::survey_masks(launch);
-  constexpr bool kAddsDq = (Configs::kAddsDq || ...);
-  if (kAddsDq) portable::clear_dq_sums(launch);
-  (launch_if_wanted<Configs>(launch), ...);
-  if (kAddsDq) portable::finish_dq(launch);
-}
-
-/// The sweeps run in this order. Those of the key side share a schedule, so their tiles are alike.
 template <class First, class... Others>
 constexpr core::Kernel row_of_sweeps(std::string_view family) {
-  using Last = std::tuple_element_t<sizeof...(Others), std::tuple<First, Others...>>;
-  static_assert(((Others::kRows == Last::kRows) && ...));
-  core::Kernel row = table_row<First>(family, launch_backward<First, Others...>);
-  row.pass = core::Pass::kBackward;
-  row.key_tile = {Last::kColumns, Last::kRows};
-  if (First::kOfKeys) row.tile = row.key_tile;
+  core::Kernel row = portable::backward_row<First, Others...>(table_row<First>(family, nullptr));
   row.shared_bytes = std::max({sizeof(typename First::Shared), sizeof(typename Others::Shared)...});
-  row.needs_statistics = true;
-  row.adds_dq = First::kAddsDq;
   return row;
 }
 

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "attention/mask.cuh"
+#include "attention/forward.cuh"
 #include "hopper/forward_config.cuh"
 
 namespace anyattn::hopper {
@@ -60,7 +60,6 @@ class ForwardWarp {
   using T = typename Config::T;
   using Policy = typename Config::Policy;
   using Work = typename Config::Work;
-  using Blocks = attention::Blocks<Config::kColumns>;
   using Softmax = attention::OnlineSoftmax<T, Config::kColumns>;
   using Scores = typename Softmax::Scores;
   using Output = tile::Accumulator<Config::kValueDim>;
@@ -126,7 +125,8 @@ class ForwardWarp {
                              Softmax& softmax, Output& out) {
     Scores scores;
     typename Softmax::Weights weights;
-    const Span plain = plain_blocks(work);
+    const Span ready = attention::ready_blocks<Config::kColumns, Policy::kGeneral>(
+        work, live_rows(work), p_.scale);
     int block = blocks.end - 1, gap;
     // Q in registers goes back only after a product has used it. Sooner, the arrival could overtake
     // the reads, and TMA overwrite what they had yet to fetch.
@@ -135,7 +135,7 @@ class ForwardWarp {
       if (Config::kQInRegisters ? first : block - gap == blocks.begin) queries_.release();
     };
     const auto hide = [&] {
-      if (!plain.contains(block)) adjust(scores, work, block);
+      if (!ready.contains(block)) attention::scale_and_mask(scores, work, warp_, block, p_.scale);
       policy.with_mask([&](const auto& mask) { mask.apply(scores, -INFINITY); });
     };
 
@@ -174,49 +174,18 @@ class ForwardWarp {
     values_.release();
   }
 
-  /// This warp's queries that are not padding. Its other rows copy the last of them, so that they
-  /// neither need a mask of their own nor slow the softmax by seeing no key.
   ANYATTN_DEVICE Span live_rows(const Work& work) const {
     return work.live_share(warp_, tile::kWarpRows);
-  }
-
-  /// The blocks whose scores this warp can exponentiate as they come.
-  ANYATTN_DEVICE Span plain_blocks(const Work& work) const {
-    Span keys = work.band.seen_by_all(live_rows(work));
-    if (Policy::kGeneral) keys = keys.within(work.columns);
-    return attention::uniform(p_.scale.early == 1 ? Blocks{work.columns}.inside(keys) : Span{});
-  }
-
-  ANYATTN_DEVICE void adjust(Scores& scores, const Work& work, int block) const {
-    if (p_.scale.early != 1) scores.scale_rows({p_.scale.early, p_.scale.early});
-    const Span live = live_rows(work);
-    const auto seen_by = [&](int row) {
-      return work.band.seen_by(live.begin + min(row, live.size() - 1));
-    };
-    attention::Mask<Config::kColumns>::of_spans(Blocks{work.columns}.start_of(block), seen_by)
-        .apply(scores, -INFINITY);
   }
 
   ANYATTN_DEVICE void store(const Work& work, attention::RowTotals totals, Output& out) {
     const core::Problem& problem = p_.problem;
     const Span mine = work.share(warp_, tile::kWarpRows);
     if (ptx::uniform(mine.empty())) return;
-    float sink = -INFINITY;
-    if (problem.sinks.present) {
-      sink = attention::real_of(problem.sinks, problem.sinks_for(work.batch()), work.row_head);
-      totals.add_sink(sink);
-    }
-    if constexpr (Policy::kGeneral)
-      totals.inverse[0] *= p_.policy.gain, totals.inverse[1] *= p_.policy.gain;
-    out.scale_rows(totals.inverse);
-    if (const int live = work.band.rows().end - mine.begin; ptx::uniform(live < mine.size())) {
-      out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });
-      if (tile::row_of(0) >= live) totals.lse[0] = sink;
-      if (tile::row_of(1) >= live) totals.lse[1] = sink;
-    }
+    const tile::PerRow lse = attention::normalise(out, totals, p_.policy.gain, work, mine, problem);
     const tile::Corner at = work.corner_of_results(mine);
     p_.out.template store<core::Pass::kForward>(out, problem.out, problem.value_dim, at, own_.box);
-    if (problem.lse.present) attention::Rows{problem.lse, at}.store(totals.lse);
+    if (problem.lse.present) attention::Rows{problem.lse, at}.store(lse);
   }
 
   const typename Config::Params& p_;

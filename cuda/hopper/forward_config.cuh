@@ -74,6 +74,7 @@ struct Forward {
     explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}
   };
 
+  static void launch(const core::Launch& launch) { launch_sweep<Forward>(launch); }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };

@@ -1,24 +1,17 @@
-// Hopper's forward kernels, and how they are launched. Listing a row builds its kernel.
+// Hopper's forward kernels. Listing a row builds its kernel.
 #pragma once
 
 #include "hopper/forward.cuh"
-#include "portable/survey.h"
+#include "portable/helpers/passes.h"
 
 namespace anyattn::hopper {
-
-template <class Config>
-void launch_forward(const core::Launch& launch) {
-  const runtime::OnDevice current(launch.device);
-  portable::survey_masks(launch);
-  launch_sweep<Config>(launch);
-}
 
 template <class T, ForwardShape kShape>
 constexpr core::Kernel forward_row(double speed = 1) {
   using Config = Forward<T, kShape>;
   core::Kernel row =
       table_row<Config>(Config::Policy::kGeneral ? "hopper_forward_general" : "hopper_forward",
-                        launch_forward<Config>);
+                        portable::launch_forward<Config>);
   row.speed = speed;
   return row;
 }

@@ -1,9 +1,4 @@
-// One side's tensors and tiles. The two sides mirror each other, so tensors are named for their
-// part in the products:
-//
-//             scored   paired   S = scored_rows scored_columns^T     dP = the same, of paired
-//   queries   Q        dO       dQ = dS scored_columns               O = P paired_columns
-//   keys      K        V        dK = dS scored_columns               dV = P paired_columns
+// One side's tensors and tiles. attention/parts.cuh explains their names.
 #pragma once
 
 #include "core/problem.h"

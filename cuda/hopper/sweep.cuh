@@ -10,7 +10,7 @@
 #include "attention/policy.cuh"
 #include "attention/queue.cuh"
 #include "attention/store.cuh"
-#include "portable/queue.h"
+#include "portable/helpers/queue.h"
 #include "runtime/launch.cuh"
 #include "runtime/tensor_map.h"
 #include "tile/outbox.cuh"
@@ -19,15 +19,12 @@
 
 namespace anyattn::hopper {
 
+using attention::PolicyFor;
+using attention::Scoring;
 using core::Span;
+using enum Scoring;
 
 inline constexpr int kWorkStages = 4;
-
-enum Scoring { kPlain, kGeneral };
-
-template <Scoring kScoring, class T, core::Side kSide, int kRows, int kColumns, class Bias>
-using PolicyFor = std::conditional_t<kScoring == kPlain, attention::PlainScores,
-                                     attention::GeneralScores<T, kSide, kRows, kColumns, Bias>>;
 
 /// The loader announces a piece of work, which the policy may yet find empty.
 template <class Policy>
@@ -138,16 +135,14 @@ template <class Config>
 constexpr core::Kernel table_row(std::string_view family, void (*launch)(const core::Launch&)) {
   return {.family = family,
           .target = core::kHopper,
-          .dtype = std::is_same_v<typename Config::T, bf16> ? core::DType::kBFloat16
-                                                            : core::DType::kFloat16,
+          .dtype = attention::kDTypeOf<typename Config::T>,
           .max_dim = Config::kDim,
           .max_value_dim = Config::kValueDim,
           .tile = {Config::kRows, Config::kColumns},
           .row_step = tile::kGroupRows,
           .shared_bytes = sizeof(typename Config::Shared),
-          .needs_tensor_maps = true,
+          .loading = core::Loading::kTensorMaps,
           .general = Config::kGeneralScores,
-          .surveys_masks = Config::kGeneralScores,
           .launch = launch};
 }
 

@@ -49,6 +49,25 @@ ANYATTN_DEVICE void add_to_global(float4* to, float4 x) {
                : "memory");
 }
 
+ANYATTN_DEVICE void add_to_global(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+}
+
+/// For an aligned pair.
+ANYATTN_DEVICE void add_to_global(float* to, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float2*>(to), {first, second});
+#else
+  add_to_global(to, first), add_to_global(to + 1, second);
+#endif
+}
+
+/// The nearest TF32, but for the last 13 bits, which tensor cores ignore.
+ANYATTN_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
 /// Rounds two floats to T, into one register.
 template <class T>
 ANYATTN_DEVICE uint32_t pack(float low, float high) {

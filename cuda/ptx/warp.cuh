@@ -31,6 +31,12 @@ ANYATTN_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
 }
 
+/// Every lane gets it, and it is always taken in the same order.
+ANYATTN_DEVICE float sum_over_warp(float x) {
+  for (int step = 1; step < kLanes; step *= 2) x += shuffle_xor(x, step);
+  return x;
+}
+
 /// The value held by the lane that has this one's place in that quad, a run of four lanes.
 ANYATTN_DEVICE uint32_t shuffle_from_quad(uint32_t value, int quad) {
   asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x031f, 0xffffffff;" : "+r"(value) : "r"(4 * quad));

@@ -16,6 +16,7 @@ struct Grid {
   int blocks;
   int threads;
   size_t shared_bytes = 0;  ///< The same at every launch of a kernel
+  int layers = 1;           ///< Copies of the grid, along y
 };
 
 template <auto kKernel, class... Arguments>
@@ -28,7 +29,7 @@ void launch(const Grid& grid, const Arguments&... arguments) {
           "loading a kernel");
     prepared |= bit;
   }
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.layers),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(grid.stream)};

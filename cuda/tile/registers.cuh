@@ -95,9 +95,17 @@ struct Accumulator {
     return fmaxf(even, odd);
   }
 
+  /// Adds `terms` to the columns from `column` on, a multiple of 16.
+  template <int kWidth>
+  ANYATTN_DEVICE void add(const Accumulator<kWidth>& terms, int column) {
+#pragma unroll
+    for (int i = 0; i < kHalves * terms.kPerRow; ++i) values[column / 2 + i] += terms.values[i];
+  }
+
   ANYATTN_DEVICE void scale_rows(PerRow factors) {
     transform([&](float x, int half, int) { return x * factors[half]; });
   }
+  ANYATTN_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
 };
 
 /// The left operand of a matrix product: an accumulator's layout, with 16-bit pairs in a register.
@@ -116,9 +124,25 @@ struct Fragment {
       values[i] = ptx::pack<T>(from.values[2 * i], from.values[2 * i + 1]);
   }
 
+  ANYATTN_DEVICE void clear(int half, int n) {
+    values[n - n % 2 + half] &= n % 2 == 0 ? 0xffff0000 : 0xffff;
+  }
+
   /// The four registers of columns 16 * step to 16 * step + 15.
   ANYATTN_DEVICE uint32_t* block(int step) { return &values[4 * step]; }
   ANYATTN_DEVICE const uint32_t* block(int step) const { return &values[4 * step]; }
+};
+
+/// float32 is not rounded until it is multiplied.
+template <int kColumns>
+struct Fragment<float, kColumns> : Accumulator<kColumns> {
+  ANYATTN_DEVICE void set_pair(int half, int n, float first, float second) {
+    this->at(half, n) = first, this->at(half, n + 1) = second;
+  }
+  ANYATTN_DEVICE void set(const Accumulator<kColumns>& from) {
+    this->transform([&](float, int half, int n) { return from.at(half, n); });
+  }
+  ANYATTN_DEVICE void clear(int half, int n) { this->at(half, n) = 0; }
 };
 
 }  // namespace anyattn::tile

@@ -8,6 +8,7 @@
 #include "ptx/wgmma.cuh"
 #include "tile/mapped.h"
 #include "tile/registers.cuh"
+#include "tile/swizzled.cuh"
 
 namespace anyattn::tile {
 
@@ -55,19 +56,12 @@ struct alignas(128) SharedList {
   }
 };
 
-/// A row of panels, each one swizzle span (64 or 128 bytes) wide. Within a panel, the index of a
-/// 16-byte chunk is XORed with address bits 7 and up, which spreads a column over all the banks.
-template <class T, int kRowCount, int kColumnCount>
-struct alignas(1024) SharedTile {
-  static constexpr int kRows = kRowCount;
-  static constexpr int kColumns = kColumnCount;
-  static constexpr int kPanelColumns = kColumns <= 32 ? 32 : 64;
-  static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
-  static constexpr uint32_t kRowBytes = sizeof(T) * kPanelColumns;
-  static constexpr uint32_t kPanelBytes = kRows * kRowBytes;
+template <class T, int kRows, int kColumns>
+struct alignas(1024) SharedTile : Swizzled<T, kRows, kColumns, kColumns <= 32 ? 64 : 128> {
+  using Layout = Swizzled<T, kRows, kColumns, kColumns <= 32 ? 64 : 128>;
+  using Layout::kPanelColumns, Layout::kPanels, Layout::kRowBytes, Layout::kPanelBytes;
+  using Layout::panels;
   static_assert(sizeof(T) == 2 && kPanelBytes % 1024 == 0);
-
-  T panels[kPanels][kRows][kPanelColumns];
 
   ANYATTN_DEVICE const auto& panel(int index) const {
     return reinterpret_cast<const SharedTile<T, kRows, kPanelColumns>&>(panels[index]);
@@ -162,10 +156,8 @@ struct alignas(1024) SharedTile {
  private:
   /// This lane's address for the 16 x 16 block at (row, 16 * step); row is a multiple of 8.
   ANYATTN_DEVICE uint32_t block_address(int row, int step) const {
-    constexpr int kChunks = kRowBytes / 16;
-    const int line = ptx::lane_index() % 16, chunk = 2 * step % kChunks + ptx::lane_index() / 16;
-    return ptx::shared_address(panels) + 2 * step / kChunks * kPanelBytes +
-           (row + line) * kRowBytes + 16 * (chunk ^ (line * kRowBytes / 128 % kChunks));
+    const uint32_t lane = ptx::lane_index();
+    return this->cursor(lane % 16, lane / 16 * 8).at(0, 16 * step) + row * kRowBytes;
   }
 };
 

@@ -44,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
         "--only", default="", metavar="TEXT", help='cases whose name has this, as "d128"'
     )
     bench.add_argument(
+        "--peers", nargs="+", default=[], metavar="NAME", help='only these, as "FA2"'
+    )
+    bench.add_argument(
         "--sustained", action="store_true", help="one-second bursts, where power is the limit"
     )
     bench.add_argument(
@@ -68,6 +71,7 @@ def main(argv: list[str] | None = None) -> int:
             arguments.device,
             arguments.suite or list(SUITES),
             arguments.only,
+            arguments.peers,
             arguments.sustained,
             arguments.output,
         )

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 from . import _frameworks, _options
 from ._core import Plan
 from ._frameworks.base import Call, Framework, every_gradient
-from ._options import Options
+from ._options import Options, Precision
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Array = TypeVar("Array")
-Precision = Literal["float32", "tf32"]
 _SWAPPED = (
     "(triangle_attention takes q, k and v as [B, N, H, S, D], and passes on [B, N, S, H, D].)"
 )
@@ -96,6 +95,8 @@ def attention(
         seed: Dropout's: an integer, a JAX key, or two 32-bit words on the device. Only PyTorch may
             leave it out, and draws from its generator.
         dropout_offset: `(batch, head, query, key)`: where this shard lies in the whole problem.
+        precision: How a GPU multiplies float32: "float32", or "tf32", which is faster and as
+            accurate as float16. By default the framework's switch for matrix products decides.
 
     Returns:
         out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or `(out, lse)`.
@@ -178,14 +179,13 @@ def triangle_attention(
         scale: Multiplies q k^T but not the bias; `D ** -0.5` by default.
         return_lse: Also return each row's log-sum-exp, `[B, N, H, Sq]`.
         deterministic: Promises gradients that are bit-identical from run to run.
-        precision: "float32" or "tf32". It concerns only float32 inputs on a GPU.
+        precision: As in `attention`.
 
     Returns:
         out, `[B, N, H, Sq, D]`, with its axes in q's order in memory; or `(out, lse)`.
     """
-    if precision not in (None, "float32", "tf32"):
-        raise ValueError(f'attention: precision is {precision!r}; it must be "float32" or "tf32".')
-    options = {"bias": bias, "mask": mask, "scale": scale, "deterministic": deterministic}
+    options = {"bias": bias, "mask": mask, "scale": scale}
+    options |= {"deterministic": deterministic, "precision": precision}
     framework, call = _describe_forward(q, k, v, return_lse, None, None, options)
     for name, array in call.arrays.items():
         # With fewer axes, a pair mask [B, N, S] would broadcast as [H, Sq, Sk].

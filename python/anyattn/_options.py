@@ -7,12 +7,13 @@ import difflib
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypedDict, TypeVar
+from typing import Any, Literal, NoReturn, TypedDict, TypeVar
 
 import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Integers = int | Sequence[Any] | Any  # the last is an array
+Precision = Literal["float32", "tf32"]
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +39,7 @@ class Options(TypedDict, total=False):
     dropout: float
     seed: int | Any
     dropout_offset: Sequence[int] | Any
+    precision: Precision | None
 
 
 # The arrays whose first axes broadcast to [*batch], and the axes that follow those.
@@ -105,6 +107,8 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             settings[name] = _number(name, value)
         elif name == "chunk":
             settings[name] = _integer(name, value)
+        elif name == "precision":
+            settings["tf32"] = _is_tf32(value)
         elif name == "key_range":
             arrays |= _key_range(value)
         elif name in ("bias", "mask", *REALS):
@@ -186,6 +190,12 @@ def _integer(name: str, value: Any) -> int:
     if not may_be_symbolic() and not -(2**63) <= number < 2**63:
         raise ValueError(f"attention: {name} is {number}; it must fit in 64 bits.")
     return number
+
+
+def _is_tf32(value: object) -> bool:
+    if not isinstance(value, str) or value not in ("float32", "tf32"):
+        raise ValueError(f'attention: precision is {value!r}; it must be "float32" or "tf32".')
+    return value == "tf32"
 
 
 def _sequence(name: str, value: object, length: int, rule: str) -> Sequence[Any]:

@@ -18,10 +18,10 @@ constexpr core::Kernel row(core::Target target, int dim, int queries, int64_t sh
           .tile = {queries, 64},
           .row_step = 64,
           .shared_bytes = shared_kib * 1024,
-          .needs_tensor_maps = true};
+          .loading = core::Loading::kTensorMaps};
 }
 
-constexpr core::Target kAmpere{core::Platform::kCuda, 80};
+using core::kAmpere;
 constexpr std::array kTable = {row(core::kHopper, 64, 192, 200), row(core::kHopper, 64, 128, 200),
                                row(kAmpere, 64, 128, 150), row(kAmpere, 64, 64, 90),
                                row(kAmpere, 128, 64, 150)};
@@ -56,6 +56,23 @@ void refusals_give_the_nearest_miss() {
   refused("no kernel for a CPU", "avx2", 64, kBFloat16);
 }
 
+void a_card_without_code_is_told_what_to_build() {
+  const Array x({9, 1, 64}, kBFloat16), out({9, 1, 64}, kBFloat16);
+  const auto refused = [&](const char* text, const core::Device& device, size_t rows) {
+    check_throws<UnsupportedError>(text, [&] {
+      core::decide(core::validate(Forward{&x.tensor, &x.tensor, &x.tensor, &out.tensor}), device,
+                   std::span(kTable).first(rows));
+    });
+  };
+  const auto card = [](const char* target) { return core::typical_device(target, "target"); };
+  refused("Orin (sm87). Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=87.",
+          card("sm87"), 2);
+  refused("ANYATTN_CUDA_ARCHS=120.", card("sm120"), 2);
+  refused("ANYATTN_CUDA_ARCHS=90a.", card("sm90"), 0);
+  refused("ANYATTN_CUDA_ARCHS=90.", core::restricted(card("sm90"), card("sm86")), 2);
+  refused("need Ampere", {.target = {core::Platform::kCuda, 75}}, kTable.size());
+}
+
 void heads_are_grouped_to_fit_the_cache() {
   const Array x({64, 4096, 16, 64}, kBFloat16);  // a head's k and v are 1 MiB
   const core::Schedule schedule = decide("sm90", x, {.causal = true}).queries;
@@ -85,6 +102,6 @@ void too_many_tiles_are_refused() {
 int main() {
   using namespace anyattn::testing;
   return run_all({each_card_gets_code_that_it_can_run_and_hold, refusals_give_the_nearest_miss,
-                  heads_are_grouped_to_fit_the_cache, unreadable_layouts_are_staged_apart,
-                  too_many_tiles_are_refused});
+                  a_card_without_code_is_told_what_to_build, heads_are_grouped_to_fit_the_cache,
+                  unreadable_layouts_are_staged_apart, too_many_tiles_are_refused});
 }

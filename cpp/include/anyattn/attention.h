@@ -45,6 +45,12 @@ struct DropoutOffset {
   bool operator==(const DropoutOffset&) const = default;
 };
 
+/// How a GPU multiplies float32.
+enum class Precision : uint8_t {
+  kFloat32,  ///< As accurately as float32, with three TF32 products for each
+  kTf32,     ///< With factors rounded to 11 bits, as float16 has
+};
+
 struct Options {
   /// Multiplies q.k. Any finite number; D ** -0.5 if empty.
   std::optional<double> scale{};
@@ -97,6 +103,8 @@ struct Options {
   std::variant<std::monostate, int64_t, const DLTensor*> seed{};
   /// As a tensor, the same four integers: int32 or int64, broadcasting to [*batch, 4].
   std::variant<DropoutOffset, const DLTensor*> dropout_offset{};
+
+  Precision precision = Precision::kFloat32;
 };
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.

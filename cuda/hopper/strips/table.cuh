@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "hopper/strips/warp.cuh"
-#include "portable/pack_bias.h"
-#include "portable/statistics.h"
-#include "portable/sums.h"
-#include "portable/survey.h"
+#include "portable/helpers/pack_bias.h"
+#include "portable/helpers/statistics.h"
+#include "portable/helpers/sums.h"
+#include "portable/helpers/survey.h"
 
 namespace anyattn::hopper {
 

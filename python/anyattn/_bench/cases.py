@@ -34,6 +34,10 @@ class Case:
     triangle: Triangle | None = None
 
     def __str__(self) -> str:
+        return f"{self._name}, float32" if self.dtype == "float32" else self._name
+
+    @property
+    def _name(self) -> str:
         if self.triangle:
             name = f"n{self.batch} s{self.length} h{self.heads} d{self.dim} {self.passes}"
             return name if self.triangle == "triangle" else f"{name}, {self.triangle}"
@@ -130,6 +134,9 @@ _MODEL_TRIANGLES = [
     Case(32, 3072, 4, 32, triangle="a model's views"),
 ]
 
+_PASSES_OF_A_MODEL: tuple[Passes, ...] = ("forward", "both")
+_FLOAT32_AND_WIDE = [Case(4, 4096, 16, 64, dtype="float32"), Case(2, 4096, 8, 512)]
+
 _ONE_KEY_HEAD = Case(2, 8192, 16, 128, causal=True, kv_heads=1)
 _GPU_BACKWARD = _each([*_GPU_GRID, _ONE_KEY_HEAD], passes="backward")
 _CPU_TRAINING = _each([case for case in _CPU_GRID if case.queries is None], passes="both")
@@ -149,6 +156,14 @@ SUITES: dict[str, dict[str, list[Case]]] = {
     "triangle": {"cuda": [*_PLAIN_TRIANGLES, *_LARGE_SCORE_TRIANGLES, *_MODEL_TRIANGLES]},
     "triangle-training": {"cuda": _each([*_PLAIN_TRIANGLES, *_MODEL_TRIANGLES], passes="both")},
     "triangle-memory": {"cuda": [*_PLAIN_TRIANGLES, *_each(_PLAIN_TRIANGLES, passes="both")]},
+    "float32-and-wide": {"cuda": _FLOAT32_AND_WIDE},
+    "float32-and-wide-backward": {"cuda": _each(_FLOAT32_AND_WIDE, passes="backward")},
+    "triangle-float32": {
+        "cuda": [
+            Case(768, 768, 4, 32, passes=passes, dtype="float32", triangle="triangle")
+            for passes in _PASSES_OF_A_MODEL
+        ]
+    },
     "training": {"cpu": _CPU_TRAINING},
     "training-bfloat16": {"cpu": _each(_CPU_TRAINING, dtype="bfloat16")},
     "packed": {"cuda": [_packed(_LENGTHS, 32, 8)]},

@@ -16,6 +16,7 @@ from .scores import Options
 
 OURS = "anyattn"
 Binder = Callable[..., Thunk]  # takes a case and its inputs
+_WIDEST_FLASH_HEAD = 256
 # Each one's name in PyTorch, and the scores that it is raced on.
 _PYTORCH_BACKENDS = {
     "cuDNN": ("CUDNN_ATTENTION", (None, "bias", "dropout")),
@@ -159,6 +160,8 @@ def peers(case: Case, machine: Machine, scores: Options) -> dict[str, Binder]:
         return {}
     if machine.device == "cpu":
         return {"PyTorch": functools.partial(_pytorch, "FLASH_ATTENTION", scores)}
+    if case.dtype == "float32" or case.dim > _WIDEST_FLASH_HEAD:
+        return {"Efficient": functools.partial(_pytorch, "EFFICIENT_ATTENTION", scores)}
     found: dict[str, Binder] = {
         name: functools.partial(_pytorch, backend, scores)
         for name, (backend, takes) in _PYTORCH_BACKENDS.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -50,13 +50,18 @@ def _recording_failure(row: Row, name: str) -> Iterator[None]:
         row.failures[name] = "out of memory" if memory else f"{type(error).__name__}: {text}"
 
 
-def measure(suite: str, case: Case, machine: Machine, sustained: bool) -> Row:
+def measure(
+    suite: str, case: Case, machine: Machine, sustained: bool, peers: Sequence[str] = ()
+) -> Row:
+    """If `peers` has any names, no others are timed."""
     row = Row(suite, str(case), case.flops)
     calls: dict[str, Thunk] = {}
     with _recording_failure(row, OURS):
         inputs = inputs_of(case, machine)
         options = score_options(case, machine)
         for name, (bind, computed) in contenders(case, machine, options).items():
+            if peers and name not in (OURS, *peers):
+                continue
             with _recording_failure(row, name):
                 call = bind(computed, *inputs)
                 check(computed, machine, inputs, options, call())

@@ -15,7 +15,14 @@ from .machines import Machine, best_machine
 from .measure import Row, measure
 
 
-def bench(device: str | None, suites: list[str], only: str, sustained: bool, output: Path) -> int:
+def bench(
+    device: str | None,
+    suites: list[str],
+    only: str,
+    peers: list[str],
+    sustained: bool,
+    output: Path,
+) -> int:
     """Return the exit status: 1 if anyattn itself failed a case."""
     machine = best_machine(device)
     offered = [(s, case) for s in suites for case in SUITES[s].get(machine.device, [])]
@@ -30,7 +37,7 @@ def bench(device: str | None, suites: list[str], only: str, sustained: bool, out
     results: dict[str, list[Row]] = {}
     for number, (suite, case) in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {suite}: {case}", file=sys.stderr, flush=True)
-        results.setdefault(suite, []).append(measure(suite, case, machine, sustained))
+        results.setdefault(suite, []).append(measure(suite, case, machine, sustained, peers))
         text = _write(results, machine, title, sustained, output)  # so that Ctrl-C loses nothing
     print(text)
     try:

@@ -51,6 +51,10 @@ class Call(NamedTuple):
     def drops(self) -> bool:
         return bool(self.settings.get("dropout", 0) > 0)
 
+    def allowing_tf32(self) -> Call:
+        """Return the call as a framework's switch leaves it: its own `precision` comes first."""
+        return self._replace(settings={"tf32": True} | self.settings)
+
     @property
     def given_out(self) -> Any:
         """The caller's array for the result, or None."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from .. import _core
 from .._options import from_list
 from .array_api import in_memory_order
-from .base import EagerFramework, Layout
+from .base import Call, EagerFramework, Layout
 from .numpy import export_any_dtype
 
 _NO_SYNC = -1
@@ -34,6 +35,10 @@ class CuPy(EagerFramework):
 
     def stream(self, like: Any) -> int:
         return int(cupy.cuda.get_current_stream(like.device.id).ptr)
+
+    def run(self, call: Call) -> dict[str, Any]:
+        switched = call.arrays["q"].dtype == np.float32 and int(os.environ.get("CUPY_TF32") or 0)
+        return super().run(call.allowing_tf32() if switched else call)
 
 
 FRAMEWORK = CuPy()

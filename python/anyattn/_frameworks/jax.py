@@ -17,6 +17,12 @@ from .base import DIFFERENTIABLE, NO_SLOPE_GRADIENT, Call, Framework, plan_eithe
 
 Arrays = dict[str, Any]
 
+# The values of JAX's switch that ask for no more than TF32. Left unset, it asks for nothing.
+_ALLOW_TF32 = (
+    *("default", "high", "bfloat16", "tensorfloat32"),
+    *("F16_F16_F32", "BF16_BF16_F32", "TF32_TF32_F32"),
+)
+
 
 def _launch(call: Call) -> Arrays:
     """Run either pass, with a rule for vmap and no derivative."""
@@ -115,6 +121,8 @@ class Jax(Framework):
     def run(self, call: Call) -> Arrays:
         call = _with_seed_in_words(call)
         _check_placement(call)
+        if jax.config.jax_default_matmul_precision in _ALLOW_TF32:
+            call = call.allowing_tf32()
         settings = tuple(call.settings.items())
         return dict(attention(call.arrays, settings, call.results, call.out_dtype))
 

@@ -47,6 +47,7 @@ _OPTIONS = {
     "dropout_query": "SymInt?",
     "dropout_key": "SymInt?",
     "dropout_offset_array": "Tensor?",
+    "tf32": "bool?",
 }
 _OPTION_NAMES = tuple((name.removesuffix("_array"), name.endswith("_array")) for name in _OPTIONS)
 _OPTION_SCHEMA = ", ".join(f"{kind} {name}=None" for name, kind in _OPTIONS.items())

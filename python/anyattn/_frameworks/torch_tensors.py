@@ -18,6 +18,13 @@ def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _switched_to_tf32() -> bool:
+    """Once the newer switch has been set, reading the older one is an error."""
+    matmul = torch.backends.cuda.matmul
+    newer = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32 if newer is None else newer == "tf32")
+
+
 class Tensors(EagerFramework):
     name = "PyTorch"
 
@@ -58,6 +65,9 @@ class Tensors(EagerFramework):
     def run(self, call: Call) -> dict[str, Any]:
         if call.is_backward and torch.are_deterministic_algorithms_enabled():
             call = call._replace(settings=call.settings | {"deterministic": True})
+        q = call.arrays["q"]
+        if q.dtype is torch.float32 and q.is_cuda and _switched_to_tf32():
+            call = call.allowing_tf32()
         results = super().run(call)
         if call.given_out is not None:
             torch.autograd.graph.increment_version(call.given_out)

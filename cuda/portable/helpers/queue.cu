@@ -1,6 +1,6 @@
 #include <cstdint>
 
-#include "portable/queue.h"
+#include "portable/helpers/queue.h"
 #include "runtime/launch.cuh"
 #include "runtime/memory.h"
 

@@ -4,7 +4,7 @@
 
 #include "attention/gradient.cuh"
 #include "attention/real.cuh"
-#include "portable/sinks.h"
+#include "portable/helpers/sinks.h"
 #include "runtime/launch.cuh"
 
 namespace anyattn::portable {
@@ -15,15 +15,11 @@ constexpr int kThreads = 1024;
 /// Every thread gets the sum, which is always taken in the same order.
 __device__ float sum_over_block(float x) {
   __shared__ float sums[ptx::kLanes];
-  const auto sum_over_warp = [](float sum) {
-    for (int step = 1; step < ptx::kLanes; step *= 2) sum += ptx::shuffle_xor(sum, step);
-    return sum;
-  };
-  x = sum_over_warp(x);
+  x = ptx::sum_over_warp(x);
   __syncthreads();
   if (ptx::lane_index() == 0) sums[threadIdx.x / ptx::kLanes] = x;
   __syncthreads();
-  return sum_over_warp(sums[ptx::lane_index()]);
+  return ptx::sum_over_warp(sums[ptx::lane_index()]);
 }
 
 /// dsink = -sum(exp(sink - lse) * delta), over the queries that are not padding. A block makes one

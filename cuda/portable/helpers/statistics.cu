@@ -1,11 +1,12 @@
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numbers>
 
 #include "attention/gradient.cuh"
 #include "attention/real.cuh"
-#include "portable/chunks.cuh"
-#include "portable/statistics.h"
+#include "portable/helpers/chunks.cuh"
+#include "portable/helpers/statistics.h"
 
 namespace anyattn::portable {
 namespace {
@@ -15,7 +16,7 @@ template <class T>
 struct Summarise {
   core::Operand dout, out, lse, dlse, statistics;
   int queries, columns;
-  int lanes;  // of a row: a power of 2, at most a warp
+  int lanes;  // of a row: a power of 2, at most a warp. Each then has up to two chunks.
   bool out_is_like_dout;
 
   __device__ float products(const Chunk& at) const {
@@ -49,6 +50,9 @@ struct Summarise {
     };
     float log_sum = scalar(lse);
     float delta = products(at) - scalar(dlse);
+    if (columns > kChunk * ptx::kLanes) {
+      delta += products({at.batch, at.token, at.head, at.column + kChunk * ptx::kLanes});
+    }
     const uint32_t row_lanes = ptx::kAllLanes >> (ptx::kLanes - lanes)
                                                      << (ptx::lane_index() & -lanes);
     for (int step = 1; step < lanes; step *= 2) delta += __shfl_xor_sync(row_lanes, delta, step);
@@ -68,7 +72,8 @@ struct Summarise {
 template <class T>
 void summarise(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
-  const int lanes = static_cast<int>(std::bit_ceil<uint32_t>(core::ceil_div(p.value_dim, kChunk)));
+  const int lanes = static_cast<int>(
+      std::bit_ceil<uint32_t>(std::min(core::ceil_div(p.value_dim, kChunk), ptx::kLanes)));
   if (p.batch.product() == 0) return;
   const bool alike = p.out.dtype == p.dout.dtype && p.out.fits_tensor_map(p.value_dim);
   for_each_chunk(p.each_query(lanes * kChunk), launch.device, launch.context,
@@ -79,6 +84,7 @@ void summarise(const core::Launch& launch) {
 }  // namespace
 
 void compute_statistics(const core::Launch& launch) {
+  if (launch.problem.q.dtype == core::DType::kFloat32) return summarise<float>(launch);
   attention::with_half_type(launch.problem.q.dtype, [&]<class T>(T) { summarise<T>(launch); });
 }
 

@@ -5,8 +5,8 @@
 #include "attention/bias.cuh"
 #include "attention/packed_bias.cuh"
 #include "attention/real.cuh"
-#include "portable/chunks.cuh"
-#include "portable/pack_bias.h"
+#include "portable/helpers/chunks.cuh"
+#include "portable/helpers/pack_bias.h"
 
 namespace anyattn::portable {
 namespace {

@@ -1,8 +1,8 @@
 #include <cstdint>
 
 #include "attention/real.cuh"
-#include "portable/chunks.cuh"
-#include "portable/copy.h"
+#include "portable/helpers/chunks.cuh"
+#include "portable/helpers/copy.h"
 
 namespace anyattn::portable {
 namespace {
@@ -98,7 +98,7 @@ struct Fold {
           at.batch, at.token * terms.token + down,
           at.head * terms.head + index)[at.column * terms.column + across];
     }
-    for (int step = 1; step < ptx::kLanes; step *= 2) sum += ptx::shuffle_xor(sum, step);
+    sum = ptx::sum_over_warp(sum);
     if (ptx::lane_index() == 0)
       copy.to.row_of<T>(at.batch, at.token, at.head)[at.column * copy.to.strides.column] = sum;
   }

@@ -1,8 +1,8 @@
 #include <cstdint>
 
 #include "attention/survey.cuh"
-#include "portable/chunks.cuh"
-#include "portable/survey.h"
+#include "portable/helpers/chunks.cuh"
+#include "portable/helpers/survey.h"
 
 namespace anyattn::portable {
 namespace {

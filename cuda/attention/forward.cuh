@@ -1,0 +1,59 @@
+// The forward pass's steps on a warp's 16 queries, besides the products and the softmax.
+//
+// `share` says which 16 of the tile's. Those that are padding copy the last that is not, so that
+// they neither need a mask of their own nor slow the softmax by seeing no key.
+#pragma once
+
+#include <cmath>
+
+#include "attention/mask.cuh"
+#include "attention/softmax.cuh"
+#include "attention/work.cuh"
+
+namespace anyattn::attention {
+
+/// The blocks whose scores these queries, none of them padding, can exponentiate as they come.
+template <int kKeys, bool kGeneral>
+ANYATTN_DEVICE Span ready_blocks(const Work& work, Span queries, Scale scale) {
+  Span keys = work.band.seen_by_all(queries);
+  if (kGeneral) keys = keys.within(work.columns);
+  return uniform(scale.early == 1 ? Blocks<kKeys>{work.columns}.inside(keys) : Span{});
+}
+
+/// Readies any other block's scores.
+template <int kKeys>
+ANYATTN_DEVICE void scale_and_mask(tile::Accumulator<kKeys>& scores, const Work& work, int share,
+                                   int block, Scale scale) {
+  if (scale.early != 1) scores.scale(scale.early);
+  const Span live = work.live_share(share, tile::kWarpRows);
+  const auto seen_by = [&](int row) {
+    return work.band.seen_by(live.begin + min(row, live.size() - 1));
+  };
+  Mask<kKeys>::of_spans(Blocks<kKeys>{work.columns}.start_of(block), seen_by)
+      .apply(scores, -INFINITY);
+}
+
+/// Turns the sums of weighted values into these queries' out, and returns their lse.
+template <int kColumns>
+ANYATTN_DEVICE tile::PerRow normalise(tile::Accumulator<kColumns>& out, RowTotals totals,
+                                      float gain, const Work& work, Span queries,
+                                      const core::Problem& p) {
+  float sink = -INFINITY;
+  if (p.sinks.present) {
+    sink = real_of(p.sinks, p.sinks_for(work.batch()), work.row_head);
+    totals.add_sink(sink);
+  }
+#pragma unroll
+  for (float& inverse : totals.inverse) inverse *= gain;
+  out.scale_rows(totals.inverse);
+  if (const int live = work.band.rows().end - queries.begin; ptx::uniform(live < queries.size())) {
+    out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      if (tile::row_of(half) >= live) totals.lse[half] = sink;
+    }
+  }
+  return totals.lse;
+}
+
+}  // namespace anyattn::attention

@@ -1,0 +1,118 @@
+// How a portable kernel spends its registers and shared memory, and what it is launched with.
+//
+// As on Hopper, a kernel is a sweep: a block holds a tile of one side's rows and streams the other
+// side's past them, and tensors are named for their part in the products. See attention/parts.cuh.
+#pragma once
+
+#include <cstddef>
+#include <numbers>
+#include <type_traits>
+
+#include "attention/bias_gradient.cuh"
+#include "attention/gradient.cuh"
+#include "attention/parts.cuh"
+#include "attention/policy.cuh"
+#include "attention/softmax.cuh"
+#include "attention/sums.cuh"
+#include "tile/products.cuh"
+#include "tile/swizzled.cuh"
+
+namespace anyattn::portable {
+
+using attention::Part;
+using attention::Scoring;
+using core::Span;
+
+/// How the factors reach shared memory. See feeds.cuh.
+enum class Feeding {
+  kSingle,    ///< Whole blocks of columns, into one buffer
+  kDouble,    ///< The same, into two
+  kSliced,    ///< One tensor's slice of a block at a time
+  kStreamed,  ///< The same, and the rows' slice comes again with each. It takes any head size.
+};
+
+struct Shape {
+  int warps;
+  int stack;      ///< A warp has this many times 16 rows
+  int columns;    ///< In a block
+  int residents;  ///< The blocks that a multiprocessor's registers must hold
+  Feeding feeding;
+  /// The warps that share rows. They divide the columns to make the scores, and then the head to
+  /// sum over them, so the scores pass between them through shared memory.
+  int team = 1;
+  int slice = 0;   ///< Of the head, if not all of it
+  int result = 0;  ///< Likewise: what a block computes. Others recompute its scores for the rest.
+};
+
+/// The forward pass, in the terms of attention::Computing.
+struct Attending {
+  static constexpr bool kOfKeys = false, kSlopes = false, kValues = true, kAddsDq = false;
+  static constexpr core::Side kSide = core::Side::kQueries;
+};
+
+template <bool kExists, class Member>
+using If = std::conditional_t<kExists, Member, std::byte>;
+
+template <class Element, int kHeadDim, class Results, Shape kShape, Scoring kScoring>
+struct Sweep : Results {
+  using T = Element;
+  using Results::kOfKeys, Results::kSlopes, Results::kValues, Results::kAddsDq, Results::kSide;
+  static constexpr bool kForward = std::is_same_v<Results, Attending>;
+  static constexpr bool kGeneral = kScoring == attention::kGeneral;
+  static constexpr Feeding kFeeding = kShape.feeding;
+  static constexpr int kWarps = kShape.warps, kThreads = kWarps * ptx::kLanes;
+  static constexpr int kStack = kShape.stack, kTeam = kShape.team, kResidents = kShape.residents;
+  static constexpr int kWarpRows = kStack * tile::kWarpRows, kRows = kWarps / kTeam * kWarpRows;
+  static constexpr int kColumns = kShape.columns, kWarpColumns = kColumns / kTeam;
+  static constexpr int kDim = kHeadDim, kSlice = kShape.slice > 0 ? kShape.slice : kDim;
+  static constexpr int kResult = kShape.result > 0 ? kShape.result : kDim;
+  static constexpr int kWarpResult = kResult / kTeam;
+  static constexpr bool kMakesDbias = kGeneral && !kForward && !kOfKeys;
+  static constexpr attention::SumOrder kSumOrder = attention::SumOrder::kByValue;
+  static_assert(!kGeneral || (kStack == 1 && kTeam == 1 && !kAddsDq));
+  static_assert(kTeam == 1 || kAddsDq);
+
+  using Policy = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns,
+                                      attention::BiasInbox<T, kSide, kColumns>>;
+  using Work = typename Policy::Work;
+  using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>,
+                                   attention::WorkQueue<kSide, kRows>>;
+  using Scores = tile::Accumulator<kWarpColumns>[kStack];
+  using Operand = tile::Fragment<T, kWarpColumns>[kStack];
+  using Result = tile::Accumulator<kWarpResult>[kStack];
+
+  /// One thread works it out, and the others read it from shared memory as they need it.
+  struct Job {
+    Work work;
+    Span seen;  ///< The work's columns that are not padding
+    /// The first token of the sequence, in each Part.
+    const T *rows[2], *columns[2];
+    const attention::Statistics* statistics;
+    attention::SumPiece* dq;  ///< That of the first block
+    bool last;                ///< Of the block's sources
+  };
+
+  struct Params {
+    core::Problem problem;
+    Queue queue;
+    attention::BiasGradient<T> dbias;
+    typename Policy::Params policy{problem};
+    attention::Scale softmax_scale = attention::Scale::of(policy.scale);
+    float scale = attention::narrowed(problem.scale);
+    float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
+    tile::Multiplier<T> multiplier{problem.tf32};
+
+    explicit Params(const core::Launch& launch)
+        : problem(launch.problem), queue(launch), dbias(launch) {}
+  };
+
+  /// This warp's first row, in sixteens, and its place in its team.
+  ANYATTN_DEVICE static int first_share() { return threadIdx.x / ptx::kLanes / kTeam * kStack; }
+  ANYATTN_DEVICE static int member() { return threadIdx.x / ptx::kLanes % kTeam; }
+  /// The first of the head's elements that this block computes.
+  ANYATTN_DEVICE static int first_result() { return kResult < kDim ? blockIdx.y * kResult : 0; }
+
+  static void launch(const core::Launch& launch);
+};
+
+}  // namespace anyattn::portable

@@ -1,0 +1,286 @@
+// A feed brings a sweep's factors into shared memory, one step ahead, and multiplies them.
+//
+// For each block call `score`, then `sum` for each result, then `release`. The whole block of
+// threads must, since a feed has barriers.
+#pragma once
+
+#include "portable/config.cuh"
+#include "tile/copying.cuh"
+
+namespace anyattn::portable {
+
+using enum Part;
+
+/// Blocks go from last to first.
+struct Step {
+  int block;
+  int next;  ///< Negative after the last
+};
+
+/// What feeds have in common: copies of a job's rows and columns, from the head's `first` element.
+template <class Config>
+class Copies {
+ public:
+  static constexpr int kStatistics = Config::kOfKeys ? Config::kColumns : Config::kRows;
+  using Statistics = If<!Config::kForward, attention::Statistics[kStatistics]>;
+
+  ANYATTN_DEVICE Copies(const typename Config::Params& p, const typename Config::Job& job)
+      : p_(p), job_(job) {}
+
+ protected:
+  template <int kTokens, int kWidth>
+  using Tile = tile::Swizzled<typename Config::T, kTokens, kWidth>;
+
+  /// Tiles that stay for the whole sweep.
+  struct HeldRows {
+    Tile<Config::kRows, Config::kDim> scored;
+    If<Config::kSlopes, Tile<Config::kRows, Config::kDim>> paired;
+  };
+
+  template <Part kPart, class Tiles>
+  ANYATTN_DEVICE static auto& part_of(Tiles& tiles) {
+    if constexpr (kPart == kScored) return tiles.scored;
+    if constexpr (kPart == kPaired) return tiles.paired;
+  }
+
+  ANYATTN_DEVICE void copy_rows(auto& to, Part part, int first = 0) const {
+    const attention::Work& work = job_.work;
+    copy(to, part, Config::kOfKeys, job_.rows[part], work.rows.begin, work.rows & work.band.rows(),
+         first);
+  }
+  ANYATTN_DEVICE void copy_rows(HeldRows& to) const {
+    copy_rows(to.scored, kScored);
+    if constexpr (Config::kSlopes) copy_rows(to.paired, kPaired);
+  }
+  ANYATTN_DEVICE void copy_columns(auto& to, Part part, int block, int first = 0) const {
+    copy(to, part, !Config::kOfKeys, job_.columns[part], start_of(block), job_.seen, first);
+  }
+
+  /// Each does nothing unless those are the backward pass's queries.
+  ANYATTN_DEVICE void copy_row_statistics(Statistics& to) const {
+    if constexpr (!Config::kForward && !Config::kOfKeys) {
+      const Span rows = job_.work.rows;
+      tile::start_copy<Config::kThreads>(to, job_.statistics + rows.begin, rows.size());
+    }
+  }
+  ANYATTN_DEVICE void copy_column_statistics(Statistics& to, int block) const {
+    if constexpr (Config::kOfKeys) {
+      const int start = start_of(block);
+      tile::start_copy<Config::kThreads>(to, job_.statistics + start, job_.seen.end - start);
+    }
+  }
+
+  /// After this, what was copied can be read, and what was read can be overwritten.
+  ANYATTN_DEVICE static void await_copies() {
+    ptx::wait_for_committed();
+    __syncthreads();
+  }
+
+  ANYATTN_DEVICE static int first_row() { return Config::first_share() * tile::kWarpRows; }
+
+  const typename Config::Params& p_;
+
+ private:
+  ANYATTN_DEVICE int start_of(int block) const {
+    return attention::Blocks<Config::kColumns>{job_.work.columns}.start_of(block);
+  }
+
+  ANYATTN_DEVICE void copy(auto& to, Part part, bool keys, const typename Config::T* sequence,
+                           int start, Span live, int first) const {
+    const int64_t stride = attention::tensor_of(p_.problem, keys, part).strides.token;
+    tile::start_copy<Config::kThreads>(to, sequence + start * stride + first, stride,
+                                       {live.begin - start, live.end - start},
+                                       attention::width_of(p_.problem, part) - first);
+  }
+
+  const typename Config::Job& job_;
+};
+
+/// Both of a block's tensors come together, and stay while all its products use them.
+template <class Config>
+class WholeFeed : Copies<Config> {
+  using Base = Copies<Config>;
+  static constexpr int kStages = Config::kFeeding == Feeding::kDouble ? 2 : 1;
+
+  struct Stage {
+    typename Base::template Tile<Config::kColumns, Config::kDim> scored, paired;
+  };
+
+ public:
+  struct Memory {
+    typename Base::HeldRows rows;
+    Stage stages[kStages];
+    typename Base::Statistics statistics[Config::kOfKeys ? kStages : 1];
+  };
+
+  ANYATTN_DEVICE WholeFeed(const Base& copies, Memory& memory, int first_block)
+      : Base(copies), memory_(memory) {
+    this->copy_rows(memory.rows);
+    this->copy_row_statistics(memory.statistics[0]);
+    fetch(first_block, 0);
+  }
+
+  /// Adds this warp's part of S, and then of dP.
+  template <Part kPart>
+  ANYATTN_DEVICE void score(typename Config::Scores& scores, Step step) {
+    if (kPart == kScored) Base::await_copies();
+    if (kPart == kScored && kStages == 2) fetch(step.next, 1 - stage_);
+    this->p_.multiplier.template add<Config::kDim, Config::kWarpColumns>(
+        scores, tile::left_in(Base::template part_of<kPart>(memory_.rows), Base::first_row()),
+        tile::right_in_transposed(columns<kPart>(), Config::member() * Config::kWarpColumns));
+  }
+
+  /// Adds `left` times one of the block's tensors.
+  template <Part kPart>
+  ANYATTN_DEVICE void sum(typename Config::Result& result, const auto& left, Step) const {
+    this->p_.multiplier.template add<Config::kColumns, Config::kWarpResult>(
+        result, left, tile::right_in(columns<kPart>(), Config::member() * Config::kWarpResult));
+  }
+
+  ANYATTN_DEVICE void release(Step step) {
+    if constexpr (kStages == 2) {
+      stage_ = 1 - stage_;
+    } else {
+      __syncthreads();
+      fetch(step.next, 0);
+    }
+  }
+
+  ANYATTN_DEVICE const auto& statistics() const {
+    return memory_.statistics[Config::kOfKeys ? stage_ : 0];
+  }
+  ANYATTN_DEVICE const auto& scored_rows() const { return memory_.rows.scored; }
+
+ private:
+  template <Part kPart>
+  ANYATTN_DEVICE const auto& columns() const {
+    return Base::template part_of<kPart>(memory_.stages[stage_]);
+  }
+
+  ANYATTN_DEVICE void fetch(int block, int stage) const {
+    if (block < 0) return;
+    this->copy_columns(memory_.stages[stage].scored, kScored, block);
+    this->copy_columns(memory_.stages[stage].paired, kPaired, block);
+    this->copy_column_statistics(memory_.statistics[Config::kOfKeys ? stage : 0], block);
+    ptx::commit_copies();
+  }
+
+  Memory& memory_;
+  int stage_ = 0;
+};
+
+/// Slices alternate between two slots, each fetched while the one before is multiplied: those of S,
+/// those of dP, and those of the sweep's one result. With one slice, the slots hold K and V.
+template <class Config>
+class SlicedFeed : Copies<Config> {
+  using Base = Copies<Config>;
+  static constexpr int kSlice = Config::kSlice;
+  static constexpr bool kHoldsRows = Config::kFeeding == Feeding::kSliced;
+  static constexpr Part kSummed = Config::kSlopes ? kScored : kPaired;
+  static_assert(Config::kSlopes != Config::kValues && Config::kResult % kSlice == 0);
+
+  struct ColumnSlot {
+    typename Base::template Tile<Config::kColumns, kSlice> columns;
+  };
+  struct PairedSlot : ColumnSlot {
+    typename Base::template Tile<Config::kRows, kSlice> rows;
+  };
+  using Slot = std::conditional_t<kHoldsRows, ColumnSlot, PairedSlot>;
+
+ public:
+  struct Memory {
+    Slot slots[2];
+    If<kHoldsRows, typename Base::HeldRows> rows;
+    typename Base::Statistics statistics;
+  };
+
+  ANYATTN_DEVICE SlicedFeed(const Base& copies, Memory& memory, int first_block)
+      : Base(copies), memory_(memory) {
+    if constexpr (kHoldsRows) this->copy_rows(memory.rows);
+    this->copy_row_statistics(memory.statistics);
+    open(first_block);
+  }
+
+  template <Part kPart>
+  ANYATTN_DEVICE void score(typename Config::Scores& scores, Step step) {
+#pragma unroll 1
+    for (int first = 0;; first += kSlice) {
+      const Slot& slot = take();
+      const bool last =
+          kSlice == Config::kDim || first + kSlice >= attention::width_of(this->p_.problem, kPart);
+      if (!last) {
+        fetch_factors(kPart, step.block, first + kSlice);
+      } else if (kPart == kScored && Config::kSlopes) {
+        fetch_factors(kPaired, step.block, 0);
+      } else {
+        fetch_terms(step.block, 0);
+      }
+      this->p_.multiplier.template add<kSlice, Config::kColumns>(
+          scores, left<kPart>(slot, first), tile::right_in_transposed(slot.columns));
+      if (last) return;
+    }
+  }
+
+  template <Part kPart>
+  ANYATTN_DEVICE void sum(typename Config::Result& result, const auto& left, Step step) {
+    static_assert(kPart == kSummed);
+#pragma unroll
+    for (int first = 0; first < Config::kResult; first += kSlice) {
+      const Slot& slot = take();
+      if (first + kSlice < Config::kResult) {
+        fetch_terms(step.block, first + kSlice);
+      } else if (step.next >= 0) {
+        open(step.next);
+      }
+      this->p_.multiplier.template add<Config::kColumns, kSlice>(
+          result, left, tile::right_in(slot.columns), first);
+    }
+  }
+
+  ANYATTN_DEVICE void release(Step) const {}
+  ANYATTN_DEVICE const auto& statistics() const { return memory_.statistics; }
+
+ private:
+  /// Returns the slot that was being filled. The other is then free.
+  ANYATTN_DEVICE const Slot& take() {
+    Base::await_copies();
+    filling_ ^= 1;
+    return memory_.slots[filling_ ^ 1];
+  }
+
+  template <Part kPart>
+  ANYATTN_DEVICE auto left(const Slot& slot, int first) const {
+    if constexpr (kHoldsRows) {
+      return tile::left_in(Base::template part_of<kPart>(memory_.rows), Base::first_row(), first);
+    } else {
+      return tile::left_in(slot.rows, Base::first_row());
+    }
+  }
+
+  ANYATTN_DEVICE void open(int block) const {
+    this->copy_column_statistics(memory_.statistics, block);
+    fetch_factors(kScored, block, 0);
+  }
+
+  ANYATTN_DEVICE void fetch_factors(Part part, int block, int first) const {
+    Slot& slot = memory_.slots[filling_];
+    if constexpr (!kHoldsRows) this->copy_rows(slot.rows, part, first);
+    this->copy_columns(slot.columns, part, block, first);
+    ptx::commit_copies();
+  }
+
+  ANYATTN_DEVICE void fetch_terms(int block, int first) const {
+    this->copy_columns(memory_.slots[filling_].columns, kSummed, block,
+                       Config::first_result() + first);
+    ptx::commit_copies();
+  }
+
+  Memory& memory_;
+  int filling_ = 0;
+};
+
+template <class Config>
+using FeedFor =
+    std::conditional_t<Config::kFeeding >= Feeding::kSliced, SlicedFeed<Config>, WholeFeed<Config>>;
+
+}  // namespace anyattn::portable

@@ -1,0 +1,66 @@
+// The portable kernels, best first. Listing a row builds its kernels.
+#pragma once
+
+#include "portable/launch.cuh"
+
+namespace anyattn::portable {
+
+using enum Feeding;
+using enum Scoring;
+using S = Shape;
+
+inline constexpr int kWidestKeys = core::kWidestForwardKeys;
+
+// A Shape is: warps, stack, columns, residents, feeding, and then perhaps team, slice and result.
+// clang-format off
+template <class T>
+constexpr core::Kernel kPlainKernels[] = {
+    forward<T, kPlain,  32, S{4, 2, 128, 2, kDouble}>(),
+    forward<T, kPlain,  64, S{4, 2, 128, 2, kSliced}>(),
+    forward<T, kPlain,  64, S{4, 1,  64, 4, kDouble}>(0.91),
+    forward<T, kPlain,  96, S{4, 2,  64, 2, kSliced}>(),
+    forward<T, kPlain, 128, S{4, 2,  64, 2, kSliced}>(),
+    forward<T, kPlain, 256, S{4, 1,  48, 2, kSliced}>(),
+    one_sweep<T,  32, S{4, 2, 64, 2, kDouble}>(),
+    one_sweep<T,  64, S{4, 2, 32, 2, kDouble}>(),
+    one_sweep<T,  96, S{8, 1, 64, 1, kDouble}>(),
+    one_sweep<T, 128, S{8, 2, 64, 1, kDouble, 2}>(),
+    one_sweep<T, 256, S{8, 2, 64, 1, kSingle, 4}>(),
+};
+
+template <class T>
+constexpr core::Kernel kGeneralKernels[] = {
+    forward<T, kGeneral,  64, S{4, 1, 64, 3, kSliced}>(),
+    forward<T, kGeneral, 128, S{4, 1, 64, 2, kSliced}>(),
+    forward<T, kGeneral, 256, S{4, 1, 32, 2, kSliced}>(),
+    sweeps<T,  64, S{4, 1, 64, 2, kDouble}, S{4, 1, 64, 2, kDouble}>(),
+    sweeps<T, 128, S{4, 1, 32, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),
+};
+
+inline constexpr S kWide{8, 1, 64, 1, kStreamed, 1, 128, 256};
+inline constexpr S kWideIn64K{4, 1, 32, 2, kStreamed, 1, 128, 256};
+
+template <class T>
+constexpr core::Kernel kWideKernels[] = {
+    forward<T, kGeneral, 512, S{8, 1, 64, 1, kSliced, 1, 256, 256}>(),
+    forward<T, kGeneral, kWidestKeys, kWide>(),
+    forward<T, kGeneral, kWidestKeys, kWideIn64K>(0.5),
+    sweeps<T, 512, kWide, kWide, kWide>(),
+    sweeps<T, 512, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
+};
+
+inline constexpr S kWideFloats{4, 1, 32, 2, kStreamed, 1, 64, 128};
+
+template <class T>
+constexpr core::Kernel kFloat32Kernels[] = {
+    forward<T, kGeneral,  32, S{4, 1, 64, 3, kSliced}>(),
+    forward<T, kGeneral,  64, S{4, 1, 64, 2, kSliced}>(),
+    forward<T, kGeneral, 128, S{4, 1, 32, 2, kSliced}>(),
+    forward<T, kGeneral, kWidestKeys, kWideFloats>(),
+    sweeps<T,  32, S{4, 1, 64, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),
+    sweeps<T,  64, S{4, 1, 32, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),
+    sweeps<T, 512, kWideFloats, kWideFloats, kWideFloats>(),
+};
+// clang-format on
+
+}  // namespace anyattn::portable

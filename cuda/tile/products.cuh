@@ -1,0 +1,98 @@
+// A warp's matrix products. It has a stack of accumulators, 16 rows each, that share each right
+// factor: reading those from shared memory is what limits a product of only 16 rows.
+#pragma once
+
+#include <type_traits>
+
+#include "tile/factors.cuh"
+
+namespace anyattn::tile {
+
+// A source of factors is called with a step along the summed index, and which 16 rows or columns.
+
+template <class T, int kColumns, int kStack>
+ANYATTN_DEVICE auto left_in(const Fragment<T, kColumns> (&fragments)[kStack]) {
+  return [&](int step, int index) { return factor_of(fragments[index], step); };
+}
+template <class Tile>
+ANYATTN_DEVICE auto left_in(const Tile& tile, int row, int column = 0) {
+  return AlongRows<Hand::kLeft, Tile>(tile, row, column);
+}
+template <class Tile>
+ANYATTN_DEVICE auto left_in_transposed(const Tile& tile, int column) {
+  return DownColumns<Hand::kLeft, Tile>(tile, column);
+}
+template <int kEvery = 1, class Tile>
+ANYATTN_DEVICE auto right_in(const Tile& tile, int column = 0) {
+  return DownColumns<Hand::kRight, Tile, kEvery>(tile, column);
+}
+template <class Tile>
+ANYATTN_DEVICE auto right_in_transposed(const Tile& tile, int row = 0) {
+  return AlongRows<Hand::kRight, Tile>(tile, row, 0);
+}
+
+template <class T>
+struct Multiplier {
+  bool tf32;  ///< Whether float32 may be rounded to that
+
+  /// Adds left times right, summed over `kInner`, to `kWidth` columns of c from `column` on.
+  template <int kInner, int kWidth, int kColumns, int kStack, class Left, class Right>
+  ANYATTN_DEVICE void add(Accumulator<kColumns> (&c)[kStack], const Left& left, const Right& right,
+                          int column = 0) const {
+    if constexpr (!std::is_same_v<T, float> || !kMultipliesAsTf32) {
+      for_each_pair<kInner, kWidth, kStack>(left, right, [&](int i, int at, auto a, auto b) {
+        multiply_add(c[i], column + at, a, b);
+      });
+    } else if (tf32) {
+      for_each_pair<kInner, kWidth, kStack>(left, right, [&](int i, int at, auto a, auto b) {
+        multiply_add(c[i], column + at, rounded(a), rounded(b));
+      });
+    } else {
+      add_split<kInner, kWidth>(c, column, left, right);
+    }
+  }
+
+ private:
+  /// Calls use(i, column, a, b) for the factors of each accumulator's each 16 columns.
+  template <int kInner, int kWidth, int kStack, class Left, class Right, class Use>
+  ANYATTN_DEVICE static void for_each_pair(const Left& left, const Right& right, Use use) {
+#pragma unroll
+    for (int step = 0; step < kInner / Factor<T>::kDepth; ++step) {
+      Factor<T> lefts[kStack];
+#pragma unroll
+      for (int i = 0; i < kStack; ++i) lefts[i] = left(step, i);
+#pragma unroll
+      for (int j = 0; j < kWidth / 16; ++j) {
+        const Factor<T> shared = right(step, j);
+#pragma unroll
+        for (int i = 0; i < kStack; ++i) use(i, 16 * j, lefts[i], shared);
+      }
+    }
+  }
+
+  /// Three TF32 products keep 21 bits of each term. But tensor cores round every sum towards zero,
+  /// an error that would grow with the sequence. So a call's terms are summed apart from c, and the
+  /// small ones apart from the large.
+  template <int kInner, int kWidth, int kColumns, int kStack, class Left, class Right>
+  ANYATTN_DEVICE static void add_split(Accumulator<kColumns> (&c)[kStack], int column,
+                                       const Left& left, const Right& right) {
+    constexpr int kAtOnce = 32;
+    static_assert(kWidth % kAtOnce == 0);
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kAtOnce) {
+      Accumulator<kAtOnce> large[kStack] = {}, small[kStack] = {};
+      const auto later = [&](int step, int j) { return right(step, first / 16 + j); };
+      for_each_pair<kInner, kAtOnce, kStack>(left, later, [&](int i, int at, auto a, auto b) {
+        const Factor<float> most = nudged(a);
+        multiply_add(small[i], at, remainder(a, most), b);
+        multiply_add(large[i], at, most, b);
+        multiply_add(small[i], at, most, remainder(b, b));
+      });
+#pragma unroll
+      for (int i = 0; i < kStack; ++i)
+        large[i].add(small[i], 0), c[i].add(large[i], column + first);
+    }
+  }
+};
+
+}  // namespace anyattn::tile
