@@ -28,6 +28,7 @@ def test_plain_scores_and_every_option(card, dtype, dim, value_dim):
     q[1, 61:] = k[1, 199:] = v[1, 199:] = k[0, :3] = v[1, :70] = np.nan
     card.check_both(q, k, v, causal=True, **lengths)
     card.check_both(q, k, v, causal=True, **lengths, **every_option(dtype, (2,), 4, 150, 269))
+    card.check_both(q, k, v, causal=True, **lengths, softcap=2.0, dropout=0.2, seed=1, chunk=170)
 
 
 @pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])

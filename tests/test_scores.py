@@ -79,7 +79,7 @@ def test_options_with_dq_added_up_in_memory(torch_cuda, dim):
     options["mask"] &= np.kron(coin((4, 3, 12), 0.5), np.ones((128, 128), bool))[:, :333, :1500]
     given = map(torch_cuda.put, (q, k, v))
     plan = anyattn.explain(*given, backward=True, **torch_cuda.put_options(options))
-    assert ("atomic" in plan.kernel) == (torch_cuda.family == "hopper")
+    assert "atomic" in plan.kernel
     torch_cuda.check_both(q, k, v, causal=True, **options)
     torch_cuda.check_both(q, k, v, chunk=1200, dropout=0.5, seed=1)
 

@@ -187,10 +187,12 @@ bool should_add_dq(const Workload& workload, const Kernel& kernel) {
       p.dq.present && p.dk.present && p.dv.present && p.sharers(p.dk) == p.sharers(p.dv);
   const int64_t splits = splits_share_sums(kernel, p) ? 2 : 1;  // any more take no more room
   const bool by_pieces = kernel.loading == Loading::kPieces;
-  const bool loads_no_padding = by_pieces || (!p.kv_starts.present && queries_start_aligned(p));
+  // The general policy starts its blocks where it likes, which in packed queries is between pieces.
+  const bool can_align = by_pieces ? !kernel.general || !p.packed(Side::kQueries)
+                                   : !p.kv_starts.present && queries_start_aligned(p);
   const double least_keys = by_pieces ? kKeysToAddDqByPieces : kKeysToAddDq * kernel.max_dim;
-  return all_wanted && !p.deterministic && loads_no_padding && !p.bias.present &&
-         !p.has_key_range() && typical_keys(p) >= least_keys &&
+  return all_wanted && !p.deterministic && can_align && !p.bias.present && !p.has_key_range() &&
+         typical_keys(p) >= least_keys &&
          workspace_bytes(workload, kernel, splits, 1) <= workspace_allowance(p);
 }
 

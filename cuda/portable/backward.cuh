@@ -21,11 +21,10 @@ class BackwardBlock : public Block<Config> {
 
   /// A tile of keys sums over its sources. Each of the query side's is a tile of its own.
   ANYATTN_DEVICE void run() const {
-    int source = 0;
     do {
       Result d_scored = {}, dv = {};  // the first is dQ or dK
       do {
-        Base::take_source(source++);
+        Base::take_source();
         if (!work().columns.empty()) sweep(d_scored, dv);
       } while (Config::kOfKeys && !shared_.job.last);
       const core::Problem& problem = p_.problem;
@@ -39,12 +38,12 @@ class BackwardBlock : public Block<Config> {
   ANYATTN_DEVICE void sweep(Result& d_scored, Result& dv) const {
     const Span unmasked = attention::unmasked_blocks<kWarpColumns, Config::kGeneral>(
         work(), work().share(Config::first_share() / kStack, Config::kWarpRows));
-    Base::for_each_step([&](Step step, auto& feed, auto& policy) {
+    Base::for_each_step(unmasked, [&](Step step, auto& feed, auto& policy) {
       Scores weights = {}, slopes = {};
       feed.template score<kScored>(weights, step);                        // S
       if constexpr (kSlopes) feed.template score<kPaired>(slopes, step);  // dP
       differentiate(weights, slopes, feed.statistics(), policy);
-      hide(weights, slopes, unmasked, step.block * Config::kTeam + Config::member(), policy);
+      hide(weights, slopes, step.block * Config::kTeam + Config::member(), policy);
       if constexpr (Config::kMakesDbias) store_dbias(slopes[0], step.block);
 
       typename Config::Operand p, ds;
@@ -87,13 +86,12 @@ class BackwardBlock : public Block<Config> {
   }
 
   /// `block` counts in a warp's columns.
-  ANYATTN_DEVICE void hide(Scores& weights, Scores& slopes, Span unmasked, int block,
-                           const auto& policy) const {
+  ANYATTN_DEVICE void hide(Scores& weights, Scores& slopes, int block, const auto& policy) const {
     const auto apply = [&](const auto& mask, int i) {
       if constexpr (kValues) mask.apply(weights[i], 0);
       if constexpr (kSlopes) mask.apply(slopes[i], 0);
     };
-    if (!unmasked.contains(block)) {
+    if (!Base::unmasked().contains(block)) {
 #pragma unroll
       for (int i = 0; i < kStack; ++i)
         apply(attention::band_mask<kWarpColumns>(work(), Config::first_share() + i, block), i);

@@ -16,6 +16,9 @@ struct Shared {
   If<(Config::kTeam > 1), ScoreTile> weights;
   typename Config::Policy::Memory policies[Config::kWarps];
   typename Config::Job job;
+  // There are no registers to spare for these.
+  int sources_taken;
+  Span unmasked[Config::kWarps];  ///< Each warp's blocks
 };
 
 template <class Config>
@@ -25,21 +28,27 @@ class Block {
   using Policy = typename Config::Policy;
 
  public:
-  ANYATTN_DEVICE Block(const Params& p, Shared<Config>& shared) : p_(p), shared_(shared) {}
+  ANYATTN_DEVICE Block(const Params& p, Shared<Config>& shared) : p_(p), shared_(shared) {
+    if (threadIdx.x == 0) shared.sources_taken = 0;
+  }
 
  protected:
   ANYATTN_DEVICE const typename Config::Work& work() const { return shared_.job.work; }
 
-  /// Puts the job of the tile's `index`-th source in shared memory. A source has one query head.
-  ANYATTN_DEVICE void take_source(int index) const {
-    if (index > 0) __syncthreads();
-    if (threadIdx.x == 0) describe(shared_.job, index);
+  /// Puts the job of the tile's next source in shared memory. A source has one query head.
+  ANYATTN_DEVICE void take_source() const {
+    if (!Config::kForward) __syncthreads();
+    if (threadIdx.x == 0) describe(shared_.job, shared_.sources_taken++);
     __syncthreads();
   }
 
-  /// Calls visit(step, feed, policy) for each block of the work's columns.
+  ANYATTN_DEVICE Span& unmasked() const { return shared_.unmasked[threadIdx.x / ptx::kLanes]; }
+
+  /// Calls visit(step, feed, policy) for each block of the work's columns. `unmasked` gives what is
+  /// passed here.
   template <class Visit>
-  ANYATTN_DEVICE void for_each_step(Visit visit) const {
+  ANYATTN_DEVICE void for_each_step(Span unmasked_blocks, Visit visit) const {
+    if (ptx::lane_index() == 0) unmasked() = unmasked_blocks;
     int block = attention::Blocks<Config::kColumns>{work().columns}.count() - 1;
     Policy policy(p_.problem, p_.policy, work(),
                   work().live_share(Config::first_share(), tile::kWarpRows), block,
@@ -74,16 +83,16 @@ class Block {
     job.last = sources.size() <= 1;
     attention::Work work = p_.queue.work(place, sources, problem, 1);
     const int first_seen = work.columns.begin, column_head = work.column_heads.begin;
-    if (Config::kAddsDq && !work.columns.empty()) {
-      // dQ is added in whole pieces, so blocks start where those do, if need be before the
-      // sequence.
+    // dQ is added in whole pieces, so blocks start where those do, if need be before the sequence.
+    if (Config::kAddsDq && !work.columns.empty())
       work.columns.begin -= (work.first_column + first_seen) % attention::SumPiece::kRows;
-      job.dq = attention::first_piece(problem.dq_sums, work.batch(),
-                                      work.first_column + work.columns.begin, column_head);
-    }
     static_cast<attention::Work&>(job.work) = work;
     Policy::complete(job.work, problem);
     job.seen = {first_seen, job.work.columns.end};
+    if constexpr (Config::kAddsDq) {
+      job.dq = attention::first_piece(problem.dq_sums, work.batch(),
+                                      work.first_column + job.work.columns.begin, column_head);
+    }
 #pragma unroll
     for (const Part part : {kScored, kPaired}) {
       job.rows[part] = attention::tensor_of(problem, Config::kOfKeys, part)

@@ -69,11 +69,12 @@ struct Sweep : Results {
   static constexpr int kWarpResult = kResult / kTeam;
   static constexpr bool kMakesDbias = kGeneral && !kForward && !kOfKeys;
   static constexpr attention::SumOrder kSumOrder = attention::SumOrder::kByValue;
-  static_assert(!kGeneral || (kStack == 1 && kTeam == 1 && !kAddsDq));
+  static_assert(!kGeneral || (kStack == 1 && kTeam == 1));
   static_assert(kTeam == 1 || kAddsDq);
 
-  using Policy = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns,
-                                      attention::BiasInbox<T, kSide, kColumns>>;
+  using Bias =
+      std::conditional_t<kAddsDq, attention::NoBias, attention::BiasInbox<T, kSide, kColumns>>;
+  using Policy = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
   using Work = typename Policy::Work;
   using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>,
                                    attention::WorkQueue<kSide, kRows>>;

@@ -23,7 +23,7 @@ class ForwardBlock : public Block<Config> {
   using Base::Base;
 
   ANYATTN_DEVICE void run() const {
-    Base::take_source(0);
+    Base::take_source();
     Softmaxes softmax = fresh(std::make_index_sequence<Config::kStack>());
     typename Config::Result out = {};
     if (!work().columns.empty()) sweep(softmax, out);
@@ -42,12 +42,12 @@ class ForwardBlock : public Block<Config> {
     const Span ready = attention::ready_blocks<Config::kColumns, Config::kGeneral>(
         work(), work().live_share(share / Config::kStack, Config::kWarpRows), p_.softmax_scale);
     bool first = true;
-    Base::for_each_step([&](Step step, auto& feed, auto& policy) {
+    Base::for_each_step(ready, [&](Step step, auto& feed, auto& policy) {
       typename Config::Scores scores = {};
       typename Config::Operand weights;
       feed.template score<kScored>(scores, step);  // S = Q K^T
       policy.add_terms(scores[0]);
-      if (!ready.contains(step.block)) {
+      if (!Base::unmasked().contains(step.block)) {
 #pragma unroll
         for (int i = 0; i < Config::kStack; ++i)
           attention::scale_and_mask(scores[i], work(), share + i, step.block, p_.softmax_scale);

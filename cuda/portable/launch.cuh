@@ -71,10 +71,12 @@ constexpr core::Kernel row_of_sweeps(std::string_view family, double speed) {
   return row;
 }
 
-template <class T, int kDim, Shape kShape>
+template <class T, Scoring kScoring, int kDim, Shape kShape>
 constexpr core::Kernel one_sweep(double speed = 1) {
-  return row_of_sweeps<Backward<T, kDim, Gradients::kQKV, kShape, attention::kPlain>>(
-      "portable_backward_atomic", speed);
+  return row_of_sweeps<Backward<T, kDim, Gradients::kQKV, kShape, kScoring>>(
+      kScoring == attention::kPlain ? "portable_backward_atomic"
+                                    : "portable_backward_atomic_general",
+      speed);
 }
 
 /// The shapes are those for dQ, for dK, and for dV if it has a sweep of its own.

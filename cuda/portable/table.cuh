@@ -20,12 +20,15 @@ constexpr core::Kernel kPlainKernels[] = {
     forward<T, kPlain,  64, S{4, 1,  64, 4, kDouble}>(0.91),
     forward<T, kPlain,  96, S{4, 2,  64, 2, kSliced}>(),
     forward<T, kPlain, 128, S{4, 2,  64, 2, kSliced}>(),
+    forward<T, kPlain, 128, S{4, 2,  32, 2, kSliced}>(0.85),
     forward<T, kPlain, 256, S{4, 1,  48, 2, kSliced}>(),
-    one_sweep<T,  32, S{4, 2, 64, 2, kDouble}>(),
-    one_sweep<T,  64, S{4, 2, 32, 2, kDouble}>(),
-    one_sweep<T,  96, S{8, 1, 64, 1, kDouble}>(),
-    one_sweep<T, 128, S{8, 2, 64, 1, kDouble, 2}>(),
-    one_sweep<T, 256, S{8, 2, 64, 1, kSingle, 4}>(),
+    one_sweep<T, kPlain,  32, S{4, 2, 64, 2, kDouble}>(),
+    one_sweep<T, kPlain,  64, S{4, 2, 32, 2, kDouble}>(),
+    one_sweep<T, kPlain,  96, S{8, 1, 64, 1, kDouble}>(),
+    one_sweep<T, kPlain, 128, S{8, 2, 64, 1, kDouble, 2}>(),
+    one_sweep<T, kPlain, 128, S{4, 2, 64, 2, kSingle, 2}>(1.04),
+    one_sweep<T, kPlain, 256, S{8, 2, 64, 1, kSingle, 4}>(),
+    one_sweep<T, kPlain, 256, S{4, 1, 32, 2, kSingle, 2}>(0.8),
 };
 
 template <class T>
@@ -33,7 +36,9 @@ constexpr core::Kernel kGeneralKernels[] = {
     forward<T, kGeneral,  64, S{4, 1, 64, 3, kSliced}>(),
     forward<T, kGeneral, 128, S{4, 1, 64, 2, kSliced}>(),
     forward<T, kGeneral, 256, S{4, 1, 32, 2, kSliced}>(),
+    one_sweep<T, kGeneral,  64, S{4, 1, 64, 2, kDouble}>(),
     sweeps<T,  64, S{4, 1, 64, 2, kDouble}, S{4, 1, 64, 2, kDouble}>(),
+    one_sweep<T, kGeneral, 128, S{4, 1, 32, 2, kDouble}>(),
     sweeps<T, 128, S{4, 1, 32, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),
 };
 

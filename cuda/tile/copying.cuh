@@ -15,8 +15,8 @@ template <int kThreads, class Tile>
 ANYATTN_DEVICE void start_copy(Tile& to, const typename Tile::T* from, int64_t stride,
                                core::Span rows, int columns) {
   constexpr int kAcross = Tile::kRowBytes / 16, kDown = kThreads / kAcross;
-  uint32_t thread = threadIdx.x;
-  ptx::pin(thread);  // or every copy's offsets are worked out before the sweep, and held
+  // The shuffle stops ptxas from working the offsets out before a loop, and then spilling them.
+  const uint32_t thread = ptx::shuffle_xor(threadIdx.x, 0);
   const int row = thread / kAcross;
   const int column = thread % kAcross * (Tile::kPanelColumns / kAcross);
   const auto cursor = to.cursor(row, column);
