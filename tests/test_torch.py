@@ -88,7 +88,7 @@ def test_a_gpu_that_is_not_current(torch_cuda):
 
 
 def test_a_refused_call_holds_no_memory(torch_cuda):
-    q = torch.zeros(1, 4096, 8, 512, device="cuda", dtype=torch.bfloat16)
+    q = torch.zeros(1, 4096, 8, 520, device="cuda", dtype=torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with pytest.raises(anyattn.UnsupportedError):

@@ -219,13 +219,13 @@ def test_activation_checkpointing(torch_backend, reentrant):
     same([x.grad for x in given], with_gradients(causal, *given)[1])
 
 
-def test_a_training_step_in_a_cuda_graph_follows_its_offsets(torch_cuda):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_training_step_in_a_cuda_graph_follows_its_offsets(torch_cuda, deterministic):
     offsets = torch.tensor([0, 100, 150, 900], device="cuda")
 
     def step(given):
-        return with_gradients(
-            functools.partial(causal, cu_seqlens_q=offsets, cu_seqlens_k=offsets), *given
-        )
+        options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "deterministic": deterministic}
+        return with_gradients(functools.partial(causal, **options), *given)
 
     given = leaves(torch_cuda, 900, heads=8, kv_heads=1, batch=())
     graph = torch.cuda.CUDAGraph()
@@ -235,7 +235,8 @@ def test_a_training_step_in_a_cuda_graph_follows_its_offsets(torch_cuda):
         given[0].data.normal_()
         offsets[1:3] += 170
         graph.replay()
-        same(captured, step([x.detach().requires_grad_() for x in given]))
+        eager = step([x.detach().requires_grad_() for x in given])
+        (same if deterministic else close)(captured, eager)
 
 
 def test_other_derivatives_are_refused(torch_backend):

@@ -4,6 +4,10 @@
 // threads must, since a feed has barriers.
 #pragma once
 
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
 #include "portable/config.cuh"
 #include "tile/copying.cuh"
 
@@ -88,9 +92,12 @@ class Copies {
   ANYATTN_DEVICE void copy(auto& to, Part part, bool keys, const typename Config::T* sequence,
                            int start, Span live, int first) const {
     const int64_t stride = attention::tensor_of(p_.problem, keys, part).strides.token;
+    // Where registers are short, a shuffle stops ptxas from working out each copy's offsets before
+    // the sweep, and then spilling them.
+    const uint32_t thread = Config::kStack > 1 ? ptx::shuffle_xor(threadIdx.x, 0) : threadIdx.x;
     tile::start_copy<Config::kThreads>(to, sequence + start * stride + first, stride,
                                        {live.begin - start, live.end - start},
-                                       attention::width_of(p_.problem, part) - first);
+                                       attention::width_of(p_.problem, part) - first, thread);
   }
 
   const typename Config::Job& job_;
@@ -105,6 +112,8 @@ class WholeFeed : Copies<Config> {
   struct Stage {
     typename Base::template Tile<Config::kColumns, Config::kDim> scored, paired;
   };
+  static_assert(Config::kTeam == 1 || std::has_single_bit(unsigned{Config::kWarpResult}),
+                "a cursor's steps need bits of their own");
 
  public:
   struct Memory {

@@ -12,19 +12,21 @@ using S = Shape;
 inline constexpr int kWidestKeys = core::kWidestForwardKeys;
 
 // A Shape is: warps, stack, columns, residents, feeding, and then perhaps team, slice and result.
+// The speeds were measured on an H100. Each type ends with rows that take any call in 64 KiB.
 // clang-format off
 template <class T>
 constexpr core::Kernel kPlainKernels[] = {
     forward<T, kPlain,  32, S{4, 2, 128, 2, kDouble}>(),
     forward<T, kPlain,  64, S{4, 2, 128, 2, kSliced}>(),
     forward<T, kPlain,  64, S{4, 1,  64, 4, kDouble}>(0.91),
-    forward<T, kPlain,  96, S{4, 2,  64, 2, kSliced}>(),
+    forward<T, kPlain,  96, S{4, 2,  64, 2, kDouble}>(),
     forward<T, kPlain, 128, S{4, 2,  64, 2, kSliced}>(),
-    forward<T, kPlain, 128, S{4, 2,  32, 2, kSliced}>(0.85),
+    forward<T, kPlain, 128, S{4, 2,  32, 2, kSliced}>(0.8),
+    forward<T, kPlain, 192, S{4, 1,  64, 2, kSliced}>(),
     forward<T, kPlain, 256, S{4, 1,  48, 2, kSliced}>(),
     one_sweep<T, kPlain,  32, S{4, 2, 64, 2, kDouble}>(),
     one_sweep<T, kPlain,  64, S{4, 2, 32, 2, kDouble}>(),
-    one_sweep<T, kPlain,  96, S{8, 1, 64, 1, kDouble}>(),
+    one_sweep<T, kPlain,  96, S{4, 1, 64, 2, kSingle}>(),
     one_sweep<T, kPlain, 128, S{8, 2, 64, 1, kDouble, 2}>(),
     one_sweep<T, kPlain, 128, S{4, 2, 64, 2, kSingle, 2}>(1.04),
     one_sweep<T, kPlain, 256, S{8, 2, 64, 1, kSingle, 4}>(),

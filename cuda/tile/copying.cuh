@@ -13,10 +13,8 @@ namespace anyattn::tile {
 /// Only these rows and the first `columns` are read. The rest of the tile becomes zeros.
 template <int kThreads, class Tile>
 ANYATTN_DEVICE void start_copy(Tile& to, const typename Tile::T* from, int64_t stride,
-                               core::Span rows, int columns) {
+                               core::Span rows, int columns, uint32_t thread) {
   constexpr int kAcross = Tile::kRowBytes / 16, kDown = kThreads / kAcross;
-  // The shuffle stops ptxas from working the offsets out before a loop, and then spilling them.
-  const uint32_t thread = ptx::shuffle_xor(threadIdx.x, 0);
   const int row = thread / kAcross;
   const int column = thread % kAcross * (Tile::kPanelColumns / kAcross);
   const auto cursor = to.cursor(row, column);
