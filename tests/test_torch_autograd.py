@@ -236,7 +236,10 @@ def test_a_training_step_in_a_cuda_graph_follows_its_offsets(torch_cuda, determi
         offsets[1:3] += 170
         graph.replay()
         eager = step([x.detach().requires_grad_() for x in given])
-        (same if deterministic else close)(captured, eager)
+        if deterministic:
+            same(captured, eager)
+        else:  # the order of dq's sum may vary
+            torch.testing.assert_close(captured, eager, rtol=1 / 64, atol=1e-4)
 
 
 def test_other_derivatives_are_refused(torch_backend):
