@@ -4,10 +4,20 @@
 #include <cstdint>
 
 #include "anyattn/attention.h"
+#include "anyattn/cache.h"
 
 namespace anyattn::bindings {
 
+inline constexpr DLDataType kFloat8{10, 8, 1};  ///< e4m3fn, which DLPack 1.0 does not name
+
 /// `source.get<T>(name)` gives an optional value, and `source.tensor(name)` a tensor or null.
+template <class Source>
+Descale read_descale(Source& source, const char* name) {
+  if (const DLTensor* tensor = source.tensor(name)) return tensor;
+  if (const auto number = source.template get<double>(name)) return *number;
+  return {};
+}
+
 template <class Source>
 Options read_options(Source& source) {
   Options options{.scale = source.template get<double>("scale"),
@@ -31,6 +41,11 @@ Options read_options(Source& source) {
                   .sinks = source.tensor("sinks"),
                   .dropout = source.template get<double>("dropout").value_or(0)};
   if (source.template get<bool>("tf32").value_or(false)) options.precision = Precision::kTf32;
+  options.page_table = source.tensor("page_table");
+  options.num_splits = source.template get<int64_t>("num_splits");
+  options.q_descale = read_descale(source, "q_descale");
+  options.k_descale = read_descale(source, "k_descale");
+  options.v_descale = read_descale(source, "v_descale");
   const auto tensor_or_integer = [&](const char* name, auto& option) {
     if (const DLTensor* tensor = source.tensor(name)) {
       option = tensor;
@@ -61,6 +76,23 @@ auto with_call(Source&& source, Use use) {
                         at("dk"), at("dv"), read_options(source), at("dbias"), at("dsinks")});
   }
   return use(Forward{at("q"), at("k"), at("v"), at("out"), at("lse"), read_options(source)});
+}
+
+template <class Source>
+Append read_append(Source&& source) {
+  const auto at = [&](const char* name) { return source.tensor(name); };
+  return {.k_cache = at("k_cache"),
+          .v_cache = at("v_cache"),
+          .k = at("k"),
+          .v = at("v"),
+          .starts = at("starts"),
+          .slots = at("slots"),
+          .page_table = at("page_table"),
+          .cu_seqlens = at("cu_seqlens"),
+          .rotary = {at("cos"), at("sin")},
+          .rotary_interleaved = source.template get<bool>("rotary_interleaved").value_or(false),
+          .k_descale = read_descale(source, "k_descale"),
+          .v_descale = read_descale(source, "v_descale")};
 }
 
 }  // namespace anyattn::bindings

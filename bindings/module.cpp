@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
@@ -60,20 +61,36 @@ class SignalPoll {
   Clock::time_point due_ = Clock::now() + kPeriod;
 };
 
-void run_without_gil(const Plan& planned, const nb::dict& values, const Tensor* workspace,
-                     uintptr_t stream) {
+/// Calls run(context) without the GIL.
+template <class Run>
+void in_context(const Tensor* workspace, uintptr_t stream, Run run) {
   const Context context{
       .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
       .workspace = workspace != nullptr ? workspace->data() : nullptr,
       .cancel = SignalPoll()};
   try {
-    with_call(Arguments(values), [&](const auto& call) {
-      const nb::gil_scoped_release released;
-      run(planned, call, context);
-    });
+    const nb::gil_scoped_release released;
+    run(context);
   } catch (const Cancelled&) {
     throw nb::python_error();  // what the signal's handler raised
   }
+}
+
+void run_plan(const Plan& planned, const nb::dict& values, const Tensor* workspace,
+              uintptr_t stream) {
+  with_call(Arguments(values), [&](const auto& call) {
+    in_context(workspace, stream, [&](const Context& context) { run(planned, call, context); });
+  });
+}
+
+/// Each is an out, its lse, and whether they are stacked.
+using Parts = std::vector<std::tuple<const Tensor*, const Tensor*, bool>>;
+
+std::vector<Partial> to_partials(const Parts& parts) {
+  std::vector<Partial> partials;
+  for (const auto& [out, lse, stacked] : parts)
+    partials.push_back({out->get(), lse->get(), stacked});
+  return partials;
 }
 
 nb::tuple to_tuple(const Layout& layout) {
@@ -148,7 +165,31 @@ void bind_calls(nb::module_& module) {
         return with_call(Arguments(values), [&](const auto& call) { return plan(call, target); });
       },
       "arguments"_a, "target"_a = "");
-  module.def("run", run_without_gil, "plan"_a, "arguments"_a, "workspace"_a.none(), "stream"_a);
+  module.def("run", run_plan, "plan"_a, "arguments"_a, "workspace"_a.none(), "stream"_a);
+}
+
+void bind_inference(nb::module_& module) {
+  module.def("validate_append",
+             [](const nb::dict& values) { validate(read_append(Arguments(values))); });
+  module.def("append_kv", [](const nb::dict& values, uintptr_t stream) {
+    const Append call = read_append(Arguments(values));
+    in_context(nullptr, stream, [&](const Context& context) { append_kv(call, context); });
+  });
+  module.def("describe_merge", [](const Parts& parts) {
+    const std::vector<Partial> partials = to_partials(parts);
+    const Merge call{partials};
+    return nb::make_tuple(to_dict(output_layouts(call)), workspace_bytes(call));
+  });
+  module.def(
+      "merge",
+      [](const Parts& parts, const Tensor& out, const Tensor& lse, const Tensor* workspace,
+         uintptr_t stream) {
+        const std::vector<Partial> partials = to_partials(parts);
+        in_context(workspace, stream, [&](const Context& context) {
+          merge({partials, out.get(), lse.get()}, context);
+        });
+      },
+      "parts"_a, "out"_a, "lse"_a, "workspace"_a.none(), "stream"_a);
 }
 
 void bind_info(nb::module_& module) {
@@ -181,5 +222,6 @@ void bind_info(nb::module_& module) {
 NB_MODULE(_core, module) {
   anyattn::bindings::bind_errors(module);
   anyattn::bindings::bind_calls(module);
+  anyattn::bindings::bind_inference(module);
   anyattn::bindings::bind_info(module);
 }

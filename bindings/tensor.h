@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "anyattn/anyattn.h"
+#include "call.h"
 
 namespace anyattn::bindings {
 
@@ -24,9 +25,12 @@ inline constexpr std::array<std::pair<std::string_view, uint8_t>, 5> kTypeCodes 
      {"uint", kDLUInt},
      {"complex", kDLComplex}}};
 
+inline constexpr std::string_view kFloat8Name = "float8_e4m3fn";
+
 /// From a name such as "bfloat16". One that DLPack lacks gives a type that validation refuses.
 inline DLDataType dtype_named(std::string_view name) {
   if (name == "bool") return {kDLBool, 8, 1};
+  if (name == kFloat8Name) return kFloat8;
   for (const auto& [prefix, code] : kTypeCodes) {
     uint8_t bits = 0;
     if (name.starts_with(prefix)) std::from_chars(name.begin() + prefix.size(), name.end(), bits);

@@ -2,6 +2,7 @@
 
 #include <xla/ffi/api/ffi.h>
 
+#include <cstring>
 #include <deque>
 #include <exception>
 #include <memory>
@@ -14,6 +15,10 @@
 #include "anyattn/anyattn.h"
 #include "call.h"
 
+#ifdef ANYATTN_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 namespace anyattn::bindings {
 namespace {
 
@@ -25,6 +30,7 @@ DLDataType to_dlpack(ffi::DataType type) {
   if (type == ffi::F16 || type == ffi::F32 || type == ffi::F64) return {kDLFloat, bits, 1};
   if (type == ffi::S32 || type == ffi::S64) return {kDLInt, bits, 1};
   if (type == ffi::U32) return {kDLUInt, bits, 1};
+  if (type == ffi::F8E4M3FN) return kFloat8;
   if (type == ffi::PRED) return {kDLBool, bits, 1};
   return {kDLOpaqueHandle, bits, 1};
 }
@@ -51,6 +57,25 @@ class Frame {
       return wrap(name, *value_of(results_.get<ffi::AnyBuffer>(*index)));
     }
     return nullptr;
+  }
+
+  /// A cache is a result, and the operand that "x_before" names should be the same memory. But XLA
+  /// parts them when it fuses the slices around the call, as in a scan.
+  void restore(const std::string& cache, [[maybe_unused]] void* stream) const {
+    const auto result = get<int64_t>(cache + "_result"), operand = get<int64_t>(cache + "_before");
+    if (!result || !operand) return;
+    const ffi::AnyBuffer from = value_of(operands_.get<ffi::AnyBuffer>(*operand));
+    void* to = value_of(results_.get<ffi::AnyBuffer>(*result))->untyped_data();
+    if (to == from.untyped_data() || from.size_bytes() == 0) return;
+#ifdef ANYATTN_WITH_CUDA
+    if (device_.device_type == kDLCUDA) {
+      const cudaError_t status =
+          cudaMemcpyAsync(to, from.untyped_data(), from.size_bytes(), cudaMemcpyDeviceToDevice,
+                          static_cast<cudaStream_t>(stream));
+      if (status != cudaSuccess) throw DeviceError(cudaGetErrorString(status));
+    }
+#endif
+    if (device_.device_type == kDLCPU) std::memcpy(to, from.untyped_data(), from.size_bytes());
   }
 
  private:
@@ -100,6 +125,12 @@ class Frame {
 /// allocate(bytes) gives a workspace that lasts as long as the call's work, or null.
 template <class Allocate>
 ffi::Error handle(Frame frame, void* stream, Allocate allocate) try {
+  if (frame.tensor("k_cache") != nullptr) {
+    frame.restore("k_cache", stream);
+    frame.restore("v_cache", stream);
+    append_kv(read_append(frame), {.stream = stream});
+    return ffi::Error::Success();
+  }
   return with_call(frame, [&](const auto& call) -> ffi::Error {
     const Plan planned = plan(call);
     const size_t bytes = planned.workspace_bytes();

@@ -18,11 +18,16 @@ configure_file(build_facts.h.in build_facts.h @ONLY)
 anyattn_add_objects(anyattn_core
   backends.cpp
   core/attention.cpp
+  core/cache.cpp
+  core/checks.cpp
+  core/decoding.cpp
   core/device.cpp
   core/execute.cpp
+  core/folding.cpp
   core/indices.cpp
   core/info.cpp
   core/inputs.cpp
+  core/merge.cpp
   core/overlap.cpp
   core/planner.cpp
   core/scoring.cpp
@@ -32,11 +37,12 @@ anyattn_add_objects(anyattn_core
   core/workload.cpp
   core/workspace.cpp
   cpu/host.cpp
+  cpu/inference.cpp
   cpu/memory.cpp
   cpu/tasks.cpp
   cpu/thread_pool.cpp)
-set_source_files_properties(cpu/memory.cpp PROPERTIES COMPILE_DEFINITIONS ANYATTN_ISA=baseline
-  COMPILE_OPTIONS -Wno-psabi)
+set_source_files_properties(cpu/inference.cpp cpu/memory.cpp PROPERTIES
+  COMPILE_DEFINITIONS ANYATTN_ISA=baseline COMPILE_OPTIONS -Wno-psabi)
 target_include_directories(anyattn_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # The CPU kernels, once for each instruction set. Vectors wider than a register pass only between

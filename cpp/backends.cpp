@@ -1,17 +1,20 @@
 #include "core/backends.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <string_view>
 
 #include "core/require.h"
 #include "core/tensor.h"
 #include "cpu/host.h"
+#include "cpu/inference.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 
 #ifdef ANYATTN_WITH_CUDA
 #include "hopper/kernels.h"
 #include "portable/helpers/copy.h"
+#include "portable/helpers/inference.h"
 #include "portable/kernels.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
@@ -51,6 +54,8 @@ std::span<const Kernel> kernel_table() {
       }
     };
 #ifdef ANYATTN_WITH_HOPPER
+    add_for(kHopper, {portable::decoding_bf16, portable::decoding_fp16});
+    add(hopper::forward_float8);
     add(hopper::forward_bf16);
     add(hopper::forward_fp16);
     add(hopper::backward_bf16);
@@ -61,12 +66,13 @@ std::span<const Kernel> kernel_table() {
     add(hopper::general_forward_fp16);
     add(hopper::general_backward_bf16);
     add(hopper::general_backward_fp16);
-    add_for(kHopper, {portable::wide_bf16, portable::wide_fp16, portable::float32});
+    add_for(kHopper, {portable::common_bf16, portable::common_fp16, portable::float32});
 #endif
 #ifdef ANYATTN_OLDEST_PORTABLE  // whose PTX serves every later card
     add_for({Platform::kCuda, ANYATTN_OLDEST_PORTABLE},
-            {portable::plain_bf16, portable::plain_fp16, portable::general_bf16,
-             portable::general_fp16, portable::wide_bf16, portable::wide_fp16, portable::float32});
+            {portable::decoding_bf16, portable::decoding_fp16, portable::plain_bf16,
+             portable::plain_fp16, portable::general_bf16, portable::general_fp16,
+             portable::common_bf16, portable::common_fp16, portable::float32});
 #endif
 #ifdef ANYATTN_WITH_AVX
     add(cpu::avx512_kernels);
@@ -86,13 +92,25 @@ Device find_device(DLDevice device) {
   return limit.empty() ? found : restricted(found, typical_device(limit, "ANYATTN_TARGET"));
 }
 
+bool has_kernels_for(const Device& device) {
+  return std::ranges::any_of(kernel_table(),
+                             [&](const Kernel& kernel) { return runs_on(kernel.target, device); });
+}
+
+Device find_supported_device(DLDevice device) {
+  Device found = find_device(device);
+  if (!has_kernels_for(found)) refuse_device(found);
+  return found;
+}
+
 const Memory& memory_of([[maybe_unused]] Platform platform) {
 #ifdef ANYATTN_WITH_CUDA
   static constexpr Memory kCuda{portable::gather_rows, portable::sum_rows, runtime::zero,
-                                runtime::read};
+                                runtime::read,         portable::append,   portable::merge};
   if (platform == Platform::kCuda) return kCuda;
 #endif
-  static constexpr Memory kCpu{nullptr, cpu::copy_rows, cpu::zero, nullptr};
+  static constexpr Memory kCpu{nullptr, cpu::copy_rows, cpu::zero,
+                               nullptr, cpu::append,    cpu::merge};
   return kCpu;
 }
 

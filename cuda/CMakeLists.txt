@@ -23,6 +23,8 @@ function(anyattn_compile_for target archs)
   target_include_directories(${target} PRIVATE .)
   # NDEBUG in every kind of build: one device assert makes ptxas serialise a kernel's wgmmas.
   target_compile_options(${target} PRIVATE -O3 -DNDEBUG -Xptxas=-v -Xfatbin=-compress-all)
+  # For std::array. libcu++'s takes as long to parse as two kernels take to compile.
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr)
   foreach(arch IN LISTS archs)
     target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=sm_${arch})
     if(arch STREQUAL oldest)
@@ -47,7 +49,7 @@ if("90a" IN_LIST cuda_archs)
     hopper/general_backward_bf16.cu hopper/general_backward_fp16.cu
     hopper/general_forward_bf16.cu hopper/general_forward_fp16.cu
     hopper/backward_bf16.cu hopper/backward_fp16.cu hopper/forward_bf16.cu hopper/forward_fp16.cu
-    hopper/strips_bf16.cu hopper/strips_fp16.cu portable/helpers/pack_bias.cu)
+    hopper/forward_float8.cu hopper/strips_bf16.cu hopper/strips_fp16.cu portable/helpers/pack_bias.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   list(APPEND every_arch 90)
   list(REMOVE_DUPLICATES every_arch)
@@ -61,14 +63,16 @@ if(portable_archs)
 endif()
 
 anyattn_add_kernels(anyattn_every_gpu "${every_arch}"
-  portable/float32.cu portable/wide_bf16.cu portable/wide_fp16.cu
-  portable/helpers/copy.cu portable/helpers/queue.cu portable/helpers/sinks.cu
-  portable/helpers/statistics.cu portable/helpers/sums.cu portable/helpers/survey.cu)
+  portable/float32.cu portable/common_bf16.cu portable/common_fp16.cu
+  portable/decoding_bf16.cu portable/decoding_fp16.cu portable/helpers/pieces.cu
+  portable/helpers/copy.cu portable/helpers/inference.cu portable/helpers/queue.cu
+  portable/helpers/sinks.cu portable/helpers/statistics.cu portable/helpers/sums.cu
+  portable/helpers/survey.cu)
 
 # One file for each other architecture, which is only compiled, for the compiled-code check.
 add_custom_target(anyattn_samples)
 set(sample_archs 86 87 89 100 120)
-set(sample_files general_fp16 plain_fp16 float32 wide_bf16 plain_bf16)
+set(sample_files general_fp16 plain_fp16 float32 common_bf16 plain_bf16)
 foreach(arch file IN ZIP_LISTS sample_archs sample_files)
   add_library(anyattn_sample_sm${arch} OBJECT EXCLUDE_FROM_ALL portable/${file}.cu)
   target_link_libraries(anyattn_sample_sm${arch} PRIVATE anyattn_internal)

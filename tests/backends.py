@@ -37,6 +37,21 @@ def offsets_of(lengths):
     return np.cumsum([0, *lengths]).astype(np.int32)
 
 
+def paged(arrays, lengths, page_size):
+    """Returns caches that hold these [batch, tokens, ...] amid NaN, and their page table."""
+    each = -(-arrays[0].shape[1] // page_size)
+    count = len(lengths) * each
+    table = np.random.default_rng(1).permutation(count + 2)[:count].astype(np.int32)
+    table = table.reshape(len(lengths), each)
+    caches = [np.full((count + 2, page_size, *x.shape[2:]), np.nan, x.dtype) for x in arrays]
+    for row, length in enumerate(lengths):
+        pages, offsets = np.divmod(np.arange(length), page_size)
+        for cache, array in zip(caches, arrays, strict=True):
+            cache[table[row, pages], offsets] = array[row, :length]
+        table[row, -(-length // page_size) :] = -1
+    return caches, table
+
+
 def _memory_of(view):
     """Returns the whole buffer under a view, and the view's offset and strides in elements."""
     base = view
@@ -135,8 +150,9 @@ class Torch(Backend):
 
     def get(self, array):
         assert array.device.type == self.device
-        if array.dtype == self.torch.bfloat16:
-            return array.detach().cpu().view(self.torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if array.dtype in (self.torch.bfloat16, self.torch.float8_e4m3fn):
+            bits = array.detach().cpu().view(getattr(self.torch, f"int{8 * array.itemsize}"))
+            return bits.numpy().view(getattr(ml_dtypes, str(array.dtype).removeprefix("torch.")))
         return array.detach().cpu().numpy()
 
 

@@ -78,15 +78,18 @@ def kernels(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def poisoned_allocations(monkeypatch):
     """Outputs and workspaces start as NaN, so that nothing unwritten goes unseen."""
-    launch = EagerFramework.launch
+    for name in ("launch", "merge"):
+        monkeypatch.setattr(EagerFramework, name, _poisoning(getattr(EagerFramework, name)))
 
-    def poisoned_launch(self, *arguments):
+
+def _poisoning(method):
+    def poisoned(self, *arguments):
         class Poisoning(type(self)):
             def empty(self, layout, like):
                 array = super().empty(layout, like)
                 array[...] = 255 if layout[2] == "uint8" else float("nan")
                 return array
 
-        return launch(Poisoning(), *arguments)
+        return method(Poisoning(), *arguments)
 
-    monkeypatch.setattr(EagerFramework, "launch", poisoned_launch)
+    return poisoned

@@ -169,7 +169,7 @@ def _padded(
 
 def _any(q, k, v, dout=None, dlse=None, cu_seqlens_q=None, cu_seqlens_k=None, **options):
     """A packed call is one call for each sequence."""
-    for hint in ("max_seqlen_q", "max_seqlen_k", "deterministic"):
+    for hint in ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits"):
         options.pop(hint, None)
     lse = np.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), -np.inf)
     dlse = np.zeros_like(lse) if dlse is None else dlse

@@ -3,6 +3,7 @@
 import anyattn
 import numpy as np
 import pytest
+import test_float8
 from backends import arriving, inputs, offsets_of
 from test_scores import every_option
 
@@ -42,6 +43,14 @@ def test_one_sequences_nan_stays_out_of_its_neighbours(card, dim):
     dq = card.both_passes(q, k, v, arriving(q, v), **options)[2]
     for others in (slice(75), slice(205, None)):
         np.testing.assert_allclose(*(x[others].astype(float) for x in (dq, clean)), atol=2e-2)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 400])
+def test_decoding_and_float8(card, dim):
+    options = {"causal": True, "kv_lengths": [700, 99]}
+    for queries in (1, 16, 50):
+        card.check(*inputs("bfloat16", queries, 700, 8, 2, dim), **options)
+        test_float8.check(card, *test_float8.narrowed("float8", queries, 700, 8, 2, dim), **options)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.17])

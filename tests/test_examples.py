@@ -18,6 +18,14 @@ def test_pytorch_transformer(torch_backend, flags):
     assert_same_curve(*train_torch.main(["--device", torch_backend.device, *flags]), torch_backend)
 
 
+def test_continuous_batching(torch_backend):
+    import serve_torch
+
+    served, wanted = serve_torch.main(["--device", torch_backend.device])
+    assert served == wanted
+    assert len({token for tokens in served for token in tokens}) > 20
+
+
 def test_jax_transformer(jax_backend):
     import train_jax
 

@@ -71,6 +71,9 @@ def test_empty_axes(backend, sizes):
 def test_keys_shared_by_an_empty_batch_get_zeros(backend):
     q, k, v = inputs(backend.dtype, 5, batch=(1,))
     backend.check_both(q[:0], k, v)
+    q, k, v = inputs(backend.dtype, 5, batch=(3, 1))
+    backend.check_both(q[:, :0], k[:1], v)
+    backend.check_both(q[:, :0], k, v[:1])
 
 
 @pytest.mark.parametrize("dim", [59, 111])

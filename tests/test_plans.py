@@ -1,6 +1,9 @@
 """The planner's choices for hardware that need not be present."""
 
+import itertools
+
 import anyattn
+import ml_dtypes
 import numpy as np
 import pytest
 import reference
@@ -38,9 +41,9 @@ def plan(batch=1, length=1000, heads=4, dim=64, value_dim=None, target="sm90", *
 def test_every_head_size_fits_hoppers_shared_memory():
     for dim in range(1, 257):
         for value_dim in {1, dim, 128, 256}:
-            found = plan(length=8, dim=dim, value_dim=value_dim)
+            found = plan(length=80, dim=dim, value_dim=value_dim)
             assert 0 < found.shared_bytes <= 227 * 1024
-            backward = plan(length=8, dim=dim, value_dim=value_dim, backward=True)
+            backward = plan(length=80, dim=dim, value_dim=value_dim, backward=True)
             assert 0 < backward.shared_bytes <= 227 * 1024
             assert found.copies == ("q", "k") * bool(dim % 8) + ("v",) * bool(value_dim % 8)
 
@@ -185,9 +188,9 @@ def test_key_range_takes_linear_memory():
 
 @needs_hopper_kernels
 def test_a_broadcast_input_is_copied_once():
-    q = np.empty((50, 8, 1, 59), np.float16)
+    q = np.empty((50, 20, 1, 59), np.float16)
     k = np.broadcast_to(np.empty((1, 1000, 1, 59), np.float16), (50, 1000, 1, 59))
-    assert anyattn.explain(q, k, k, target="sm90").workspace_bytes == (400 + 2 * 1000) * 64 * 2
+    assert anyattn.explain(q, k, k, target="sm90").workspace_bytes == (1000 + 2 * 1000) * 64 * 2
 
 
 # The most shared memory that a block may have, in KiB, from the table of technical specifications
@@ -219,6 +222,20 @@ def test_every_case_fits_every_card(target, dtype):
         check(dim, dim, batch=(), **offsets)
         for options in EACH_OPTION:
             check(dim, dim, **options)
+        check(dim, dim, passes=[False], page_table=np.zeros((8, 3), int), kv_lengths=5)
+        check(dim, dim, num_splits=3)
+
+
+@needs_portable_kernels
+@pytest.mark.parametrize("target", SHARED_KIB)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.float8_e4m3fn])
+def test_float8_fits_every_card(target, dtype):
+    paging = {"page_table": np.zeros((8, 3), int), "kv_lengths": 5}
+    for dim, queries, options in itertools.product(range(4, 513, 4), (1, 300), ({}, paging)):
+        q = np.empty((8, queries, 4, dim), dtype)
+        k = np.empty((8, 2048, 4, dim), ml_dtypes.float8_e4m3fn)
+        found = anyattn.explain(q, k, k, target=target, v_descale=2.0, **options)
+        assert 0 < found.shared_bytes <= 1024 * SHARED_KIB[target]
 
 
 @needs_portable_kernels
@@ -247,6 +264,30 @@ def test_portable_kernels_complete_hopper():
 def test_a_card_without_kernels_is_refused_by_name():
     with pytest.raises(anyattn.UnsupportedError, match=r"A100 \(sm80\).*ANYATTN_CUDA_ARCHS=80"):
         plan(target="sm80")
+
+
+@needs_hopper_kernels
+def test_pages_go_through_tensor_maps_only_in_whole_blocks():
+    def kernel(page_size, dim=128, **options):
+        q, k = (np.empty((2, n, 4, dim), np.float16) for n in (500, page_size))
+        paging = {"page_table": [[0], [1]], "kv_lengths": 1}
+        return anyattn.explain(q, k, k, target="sm90", **paging, **options).kernel
+
+    assert kernel(128, causal=True) == "hopper_forward_float16_d128"
+    assert kernel(256, window=(9, 0)) == "hopper_forward_general_float16_d128"
+    assert kernel(16) == kernel(128, dim=111) == "portable_forward_general_float16_d128"
+
+
+@needs_hopper_kernels
+def test_decodings_workspace_does_not_grow_with_the_batch():
+    def workspace(batch):
+        q = np.empty((batch, 1, 32, 128), np.float16)
+        k = np.broadcast_to(np.empty(128, np.float16), (batch, 8192, 8, 128))
+        found = anyattn.explain(q, k, k, kv_lengths=np.empty(batch, int), target="sm90")
+        assert "decoding" in found.kernel
+        return found.workspace_bytes
+
+    assert workspace(65536) <= workspace(256) + 16 * 65536 < 2**23
 
 
 def test_unknown_target():

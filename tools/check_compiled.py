@@ -49,7 +49,7 @@ def report_faults(report: str) -> Iterator[str]:
 
 
 def expected_widths(kernel: str) -> set[int] | None:
-    """Return the N of each 64 x N x 16 product that a kernel must have, from its demangled name."""
+    """Return the N of each 64 x N product that a kernel must have, from its demangled name."""
     if shape := re.search(r"ForwardShape\{(\d+), (\d+), (\d+), (\d+)", kernel):
         return {int(shape[2]), int(shape[4])}  # P V, and Q K^T
     if shape := re.search(r"Strips<\w+, (\d+), \S+ \S+Shape\{\d+, \d+, (\d+)", kernel):
@@ -65,7 +65,7 @@ def expected_widths(kernel: str) -> set[int] | None:
 
 def expected_instructions(kernel: str) -> set[str]:
     """Return a portable kernel's matrix instruction, and its ways to the registers."""
-    found = re.search(r"portable::Sweep<(\w+),", kernel)
+    found = re.search(r"portable::(?:Sweep|Decode)<(\w+),", kernel)
     if not found:
         return set()
     return {_WARP_PRODUCTS[found[1]], "LDSM", "LDGSTS"}
@@ -73,10 +73,12 @@ def expected_instructions(kernel: str) -> set[str]:
 
 def sass_faults(sass: str) -> Iterator[str]:
     for kernel, code in re.findall(r"Function : (.*)\n((?:(?!\s*Function : ).*\n)*)", sass):
-        found = set(map(int, re.findall(r"HGMMA\.64x(\d+)x16", code)))
+        found = set(map(int, re.findall(r"[HQ]GMMA\.64x(\d+)x", code)))
         expected = expected_widths(kernel)
         if found != (expected or set()):
             yield f"{kernel} has products of widths {sorted(found)}, not {sorted(expected or ())}"
+        if ("Forward<__nv_fp8_e4m3" in kernel) != ("QGMMA" in code):
+            yield f"{kernel} is wrong about whether its products are in float8"
         wanted = expected_instructions(kernel)
         used = set(re.findall(r"\bHMMA\S+", code))
         used |= set(re.findall(r"\b(LDSM|LDGSTS)", code)) & wanted

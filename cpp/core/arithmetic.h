@@ -1,6 +1,7 @@
 // Small arithmetic that host and device code share.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 // Always inlined: the CPU kernels are compiled once per instruction set, and the linker would
@@ -29,5 +30,29 @@ ANYATTN_INLINE constexpr T clamp(T x, T low, T high) {
   const T raised = x < low ? low : x;
   return raised > high ? high : raised;
 }
+
+/// Divides numbers under 2^31 with a multiplication. A GPU's own division takes twenty
+/// instructions.
+class Divisor {
+ public:
+  Divisor() = default;
+  /// 0 counts as 1.
+  explicit constexpr Divisor(int64_t value)
+      : value_(static_cast<uint32_t>(clamp<int64_t>(value, 1, INT32_MAX))),
+        shift_(31 + std::bit_width(value_ - 1)),
+        factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, value_))) {}
+
+  [[nodiscard]] ANYATTN_INLINE uint32_t value() const { return value_; }
+  ANYATTN_INLINE friend uint32_t operator/(uint32_t x, const Divisor& by) {
+    return static_cast<uint32_t>(uint64_t{x} * by.factor_ >> by.shift_);
+  }
+  ANYATTN_INLINE friend uint32_t operator%(uint32_t x, const Divisor& by) {
+    return x - x / by * by.value_;
+  }
+  bool operator==(const Divisor&) const = default;
+
+ private:
+  uint32_t value_ = 1, shift_ = 31, factor_ = 1U << 31;
+};
 
 }  // namespace anyattn::core

@@ -18,6 +18,11 @@ std::span<const Kernel> kernel_table();
 /// Throws UnsupportedError for a kind of device that this build does not know.
 Device find_device(DLDevice device);
 
+bool has_kernels_for(const Device& device);
+
+/// The same as find_device, for an operation that has no plan. Throws unless it has kernels.
+Device find_supported_device(DLDevice device);
+
 const Memory& memory_of(Platform platform);
 
 std::vector<DLDevice> present_devices();

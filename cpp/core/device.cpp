@@ -50,8 +50,23 @@ std::string code_name_of(Target target) { return name_of(target) + (target.exclu
 
 bool runs_on(Target code, const Device& device) {
   if (code.platform != device.target.platform) return false;
-  if (code.exclusive) return code.level == device.target.level;
-  return code.level <= std::max(device.target.level, device.true_level);
+  const int real = std::max(device.target.level, device.true_level);
+  return code.exclusive ? code.level == device.target.level && code.level == real
+                        : code.level <= real;
+}
+
+void refuse_device(const Device& device) {
+  const std::string lack =
+      join("this build has no kernel for ", device.name, " (", name_of(device.target), "). ");
+  if (device.target.platform == Platform::kCpu)
+    fail<UnsupportedError>(lack, "Build anyattn on an x86-64 machine.");
+  if (device.target.level < kAmpere.level)
+    fail<UnsupportedError>(lack, "The GPU kernels need Ampere (sm80) or later.");
+  // A GPU that plans as an older one needs the portable kernels, compiled for itself.
+  fail<UnsupportedError>(lack, "Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=",
+                         std::max(device.target.level, device.true_level),
+                         runs_on(kHopper, device) ? "a" : "",
+                         ", or with that added to the list that it has.");
 }
 
 Device typical_device(std::string_view target, std::string_view source) {

@@ -46,6 +46,9 @@ std::string code_name_of(Target target);
 /// Whether the device may run code that was compiled for a target.
 bool runs_on(Target code, const Device& device);
 
+/// Throws UnsupportedError, for a device that no kernel of this build runs on.
+[[noreturn]] void refuse_device(const Device& device);
+
 /// A typical device of the named target. `source` names the setting in the error for a bad name.
 Device typical_device(std::string_view target, std::string_view source);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/backends.h"
+#include "core/checks.h"
 #include "core/indices.h"
 #include "core/require.h"
 
@@ -14,11 +15,16 @@ using Role = Staging::Role;
 
 void check_addresses(const Workload& workload, const Decision& decision, const Context& context) {
   const Workspace& workspace = decision.workspace;
-  const auto address = reinterpret_cast<uintptr_t>(context.workspace);
-  require(workspace.bytes == 0 || (address != 0 && address % kRowAlignment == 0),
-          "the workspace is ", context.workspace, "; this plan needs ", workspace.bytes,
-          " bytes, aligned to ", kRowAlignment, ".");
-  for (const Staging& needed : copies_needed(workload, *decision.kernel)) {
+  check_workspace(context, workspace.bytes);
+  const Problem& p = workload.problem;
+  const Kernel& kernel = *decision.kernel;
+  require(!kernel.needs_values_in_keys || p.has_values_in_keys(),
+          "v is not a view of k, as it was when planned. Plan again with these addresses.");
+  require(!p.page_table.present || kernel.loading != Loading::kTensorMaps ||
+              (p.k.fits_tensor_map(p.dim) && p.v.fits_tensor_map(p.value_dim)),
+          "k or v is not aligned to ", kRowAlignment,
+          " bytes, as it was when planned. Plan again with these addresses.");
+  for (const Staging& needed : copies_needed(workload, kernel)) {
     require(std::ranges::count(workspace.stagings, needed.operand, &Staging::operand) > 0,
             needed.name, " is not aligned to ", kRowAlignment,
             " bytes, as it was when planned. Plan again with this address.");

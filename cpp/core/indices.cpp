@@ -1,6 +1,7 @@
 #include "core/indices.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/require.h"
@@ -8,20 +9,51 @@
 namespace anyattn::core {
 namespace {
 
-/// Copies what the operand spans, and points it at the copy.
-std::vector<std::byte> fetch(Operand& operand, const Problem& p, const Memory& memory, int device,
-                             const Context& context) {
-  if (operand.data == nullptr) return {};
-  int64_t below = 0, above = 0;
-  for (const int64_t reach : {operand.strides.batch.outer * std::max<int64_t>(p.batch.outer - 1, 0),
-                              operand.strides.batch.inner * std::max<int64_t>(p.batch.inner - 1, 0),
-                              operand.strides.token * p.batch.inner}) {
-    (reach < 0 ? below : above) += std::abs(reach) * size_of(operand.dtype);
+/// Holds the host's copies of index arrays, where it cannot read them as they are.
+class Fetcher {
+ public:
+  Fetcher(const Memory& memory, int device, const Context& context, Batch batch)
+      : memory_(memory), device_(device), context_(context), batch_(batch) {}
+
+  /// Points the operand at a copy of what it spans.
+  void fetch(Operand& operand, int64_t tokens = 1) {
+    if (memory_.read == nullptr || operand.data == nullptr) return;
+    const Strides& s = operand.strides;
+    int64_t below = 0, above = 0;
+    for (const auto& [stride, size] : {std::pair{s.batch.outer, batch_.outer},
+                                       {s.batch.inner, batch_.inner},
+                                       {s.token, tokens}}) {
+      const int64_t reach = stride * std::max<int64_t>(size - 1, 0);
+      (reach < 0 ? below : above) += std::abs(reach) * size_of(operand.dtype);
+    }
+    std::vector<std::byte>& copy = copies_.emplace_back(below + above + size_of(operand.dtype));
+    memory_.read(copy.data(), operand.data - below, copy.size(), device_, context_);
+    operand.data = copy.data() + below;
   }
-  std::vector<std::byte> copy(below + above + size_of(operand.dtype));
-  memory.read(copy.data(), operand.data - below, copy.size(), device, context);
-  operand.data = copy.data() + below;
-  return copy;
+
+ private:
+  const Memory& memory_;
+  int device_;
+  const Context& context_;
+  Batch batch_;
+  std::vector<std::vector<std::byte>> copies_;
+};
+
+void check_page(int64_t page, int64_t sequence, int64_t index, Pages pages) {
+  require(page >= 0 && page < pages.count, "page_table has ", page, ", for sequence ", sequence,
+          "'s page ", index, "; it must be from 0 to ", pages.count - 1, ".");
+}
+
+/// Only the pages that a query sees need exist.
+void check_pages(const Problem& p) {
+  for (int64_t i = 0; p.page_table.present && i < p.batch.product(); ++i) {
+    const Batch at = p.batch.at(i);
+    const Band band = p.sequence(Side::kQueries, at).band;
+    const Span keys = band.seen_by_any(band.rows());
+    if (keys.empty()) continue;
+    for (int32_t index = keys.begin / p.pages.size; index <= (keys.end - 1) / p.pages.size; ++index)
+      check_page(p.page_table.integer(at, index, 0), i, index, p.pages);
+  }
 }
 
 void check_offsets(const char* name, const Operand& offsets, int64_t sequences, int32_t tokens) {
@@ -47,16 +79,45 @@ void check_lengths(const char* name, const Operand& lengths, const Problem& p, S
 }  // namespace
 
 void check_indices(Problem problem, const Memory& memory, int device, const Context& context) {
-  std::vector<std::vector<std::byte>> copies;
-  for (Operand* operand : {&problem.cu_seqlens_q, &problem.cu_seqlens_k, &problem.q_lengths,
-                           &problem.kv_lengths, &problem.kv_starts}) {
-    if (memory.read != nullptr) copies.push_back(fetch(*operand, problem, memory, device, context));
+  Fetcher host(memory, device, context, problem.batch);
+  for (Operand* offsets : {&problem.cu_seqlens_q, &problem.cu_seqlens_k})
+    host.fetch(*offsets, problem.batch.inner + 1);
+  for (Operand* each : {&problem.q_lengths, &problem.kv_lengths, &problem.kv_starts})
+    host.fetch(*each);
+  if (problem.page_table.present) {
+    host.fetch(problem.q_offsets);
+    host.fetch(problem.page_table, problem.keys / problem.pages.size);
   }
   check_offsets("cu_seqlens_q", problem.cu_seqlens_q, problem.batch.inner, problem.queries);
   check_offsets("cu_seqlens_k", problem.cu_seqlens_k, problem.batch.inner, problem.keys);
   check_lengths("q_lengths", problem.q_lengths, problem, Side::kQueries);
   check_lengths("kv_lengths", problem.kv_lengths, problem, Side::kKeys);
   check_lengths("kv_starts", problem.kv_starts, problem, Side::kKeys);
+  check_pages(problem);
+}
+
+void check_indices(Appending appending, const Memory& memory, int device, const Context& context) {
+  Appending& a = appending;
+  Fetcher host(memory, device, context, a.batch);
+  host.fetch(a.starts);
+  host.fetch(a.slots, a.tokens);
+  host.fetch(a.page_table, a.capacity / a.pages.size);
+  host.fetch(a.cu_seqlens, a.batch.inner + 1);
+  check_offsets("cu_seqlens", a.cu_seqlens, a.batch.inner, a.tokens);
+  for (int64_t i = 0; i < a.batch.product(); ++i) {
+    const int64_t start = a.starts.integer(a.batch.at(i), 0, 0);
+    require(start >= 0, "starts has ", start, ", for sequence ", i, "; it must not be negative.");
+  }
+  const Batch rows = a.extents(1).batch;
+  for (int64_t i = 0; i < rows.product() * a.tokens; ++i) {
+    const auto place = a.place_of(rows.at(i / a.tokens), static_cast<int32_t>(i % a.tokens));
+    if (!place.placed) continue;
+    const int64_t sequence = place.sequence.outer * a.batch.inner + place.sequence.inner;
+    check_page(place.page, sequence, place.position / a.pages.size, a.pages);
+    require(!a.cos.present || place.position < a.positions, "sequence ", sequence,
+            " has a token at position ", place.position, ", but rotary has only ", a.positions,
+            " positions.");
+  }
 }
 
 }  // namespace anyattn::core

@@ -1,11 +1,14 @@
-// Checking the values of lengths and offsets. Kernels clamp them, so this is for the message.
+// Checking the values of lengths, offsets and page numbers. Kernels clamp them, so this is for the
+// message.
 #pragma once
 
+#include "core/appending.h"
 #include "core/kernel.h"
 
 namespace anyattn::core {
 
 /// Throws ValueError at the first bad value. On a GPU this waits for the stream.
 void check_indices(Problem problem, const Memory& memory, int device, const Context& context);
+void check_indices(Appending appending, const Memory& memory, int device, const Context& context);
 
 }  // namespace anyattn::core

@@ -30,10 +30,8 @@ std::vector<DeviceInfo> devices() {
   std::vector<DeviceInfo> all;
   for (const DLDevice present : core::present_devices()) {
     const core::Device device = core::find_device(present);
-    const bool supported = std::ranges::any_of(
-        core::kernel_table(),
-        [&](const core::Kernel& kernel) { return runs_on(kernel.target, device); });
-    all.push_back({present, device.name, name_of(device.target), device.processors, supported});
+    all.push_back({present, device.name, name_of(device.target), device.processors,
+                   core::has_kernels_for(device)});
   }
   return all;
 }

@@ -2,40 +2,31 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/require.h"
 
 namespace anyattn::core {
 namespace {
 
-constexpr int64_t kLongestAxis = std::numeric_limits<int32_t>::max();
-
 DType checked_dtype(const Tensor& q, const Tensor& k, const Tensor& v) {
-  const std::optional<DType> dtype = q.dtype();
-  if (!dtype || !is_float(*dtype)) {
-    fail<TypeError>("q is ", q.type_name(),
-                    "; it must be float16, bfloat16, float32 or float64. Cast q, k and v.");
+  const DType dtype = q.dtype().value_or(DType::kBool);
+  require<TypeError>(is_float(dtype) || dtype == DType::kFloat8, "q is ", q.type_name(),
+                     "; it must be float16, bfloat16, float32, float64 or float8_e4m3fn. Cast q, k "
+                     "and v.");
+  const bool quantised = k.dtype() == DType::kFloat8 || v.dtype() == DType::kFloat8;
+  if (quantised) {
+    require<TypeError>(k.dtype() == v.dtype() && size_of(dtype) <= 2, "q is ", q.type_name(),
+                       ", k is ", k.type_name(), " and v is ", v.type_name(),
+                       "; with float8, k and v must both have it, and q that or float16 or "
+                       "bfloat16.");
+    return computed_as(dtype);
   }
   for (const Tensor& other : {k, v}) {
     require<TypeError>(other.dtype() == dtype, other.name(), " is ", other.type_name(),
                        " but q is ", q.type_name(),
                        "; q, k and v must have the same dtype. Cast them to one.");
   }
-  return *dtype;
-}
-
-void check_device(const Tensor& tensor, const Tensor& q) {
-  const DLDevice device = tensor.device(), expected = q.device();
-  require(device.device_type == expected.device_type && device.device_id == expected.device_id,
-          tensor.name(), " is on ", DeviceName{device}, " but q is on ", DeviceName{expected},
-          "; all arrays must be on one device. Move ", tensor.name(), " there.");
-}
-
-void check_aligned(const Tensor& tensor) {
-  require(reinterpret_cast<uintptr_t>(tensor.data()) % tensor.element_bytes() == 0, tensor.name(),
-          "'s address is not a multiple of its element size, ", tensor.element_bytes(),
-          " bytes. Use a fresh array.");
+  return dtype;
 }
 
 std::vector<IndexOption> index_options(const Options& options) {
@@ -59,6 +50,7 @@ std::vector<int64_t> padded_batch(const Inputs& in) {
   require(rank >= 3, "q has ", rank, " axes; it needs at least 3. ", in,
           " For one head, add an axis of size 1 before the last.");
   for (const Tensor& other : {in.k, in.v}) {
+    if (in.page_table) break;
     require(other.rank() == rank, other.name(), " has ", other.rank(), " axes but q has ", rank,
             "; they must have the same rank. ", in,
             " To share it across a batch axis, give it that axis with size 1.");
@@ -76,12 +68,10 @@ std::vector<int64_t> packed_batch(const Inputs& in) {
   for (const IndexOption& option : in.indices) {
     if (!option.is_offsets()) continue;
     const Tensor& offsets = option.tensor;
-    require(offsets.rank() == 1 && offsets.size(0) >= 1 && offsets.size(0) < kLongestAxis,
-            offsets.name(), " has shape ", offsets.shape(),
-            "; it must be (n + 1,) for n sequences, as in [0, 3, 8].");
-    require(count < 0 || offsets.size(0) == count + 1, "cu_seqlens_k has ", offsets.size(0),
+    const int64_t sequences = check_offsets_shape(offsets);
+    require(count < 0 || sequences == count, "cu_seqlens_k has ", offsets.size(0),
             " offsets but cu_seqlens_q has ", count + 1, "; they must have as many.");
-    count = offsets.size(0) - 1;
+    count = sequences;
   }
   const auto check_side = [&](const Tensor& tensor, const char* option, bool packed,
                               bool broadcasts) {
@@ -97,9 +87,24 @@ std::vector<int64_t> packed_batch(const Inputs& in) {
     }
   };
   check_side(in.q, "cu_seqlens_q", in.options.cu_seqlens_q != nullptr, false);
+  if (in.page_table) return {count};
   check_side(in.k, "cu_seqlens_k", in.options.cu_seqlens_k != nullptr, true);
   check_side(in.v, "cu_seqlens_k", in.options.cu_seqlens_k != nullptr, true);
   return {count};
+}
+
+void check_paging(const Tensor& table, const Inputs& in) {
+  require(in.options.cu_seqlens_k == nullptr,
+          "cu_seqlens_k cannot be used with page_table. Pass each sequence's keys as kv_lengths.");
+  require(in.options.kv_lengths != nullptr,
+          "page_table needs kv_lengths: the number of keys that each sequence has in the cache.");
+  for (const Tensor& cache : {in.k, in.v}) {
+    require(cache.rank() == 4 && cache.size(0) == in.k.size(0), cache.name(), " has shape ",
+            cache.shape(), "; with page_table, k and v must be (pages, page size, heads, dim), ",
+            "with as many pages.");
+  }
+  in.check_integers(table);
+  check_page_table(table, in.batch, in.k.size(kToken));
 }
 
 void check_sizes(const Inputs& in) {
@@ -153,7 +158,8 @@ void check_positions_are_meant(const Inputs& in) {
   const Options& options = in.options;
   const bool positional = options.causal || options.window.left || options.window.right ||
                           options.chunk || options.alibi_slopes != nullptr;
-  const bool padded = options.cu_seqlens_q == nullptr && options.cu_seqlens_k == nullptr;
+  const bool padded =
+      options.cu_seqlens_q == nullptr && options.cu_seqlens_k == nullptr && !in.page_table;
   const bool placed = options.q_lengths != nullptr || options.q_offset.index() != 0;
   const int64_t length = in.q.size(kToken);
   require(!positional || !padded || placed || options.kv_lengths == nullptr || length <= 1 ||
@@ -179,18 +185,23 @@ Inputs::Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTenso
       v("v", v_tensor),
       options(given),
       dtype(checked_dtype(q, k, v)),
-      indices(index_options(given)) {
+      indices(index_options(given)),
+      page_table(named("page_table", given.page_table)) {
   for (const Tensor& input : {q, k, v}) {
     check_device(input, q);
-    if (q.device().device_type != kDLCPU) check_aligned(input);
+    if (q.device().device_type != kDLCPU) check_placement(input);
   }
   batch = std::ranges::any_of(indices, &IndexOption::is_offsets) ? packed_batch(*this)
                                                                  : padded_batch(*this);
+  if (page_table) check_paging(*page_table, *this);
   check_sizes(*this);
   for (const IndexOption& option : indices) check_index_option(option, *this);
   check_options(options);
   scoring = check_scoring(*this);
   check_positions_are_meant(*this);
+  q_descales = check_descale("q_descale", options.q_descale, q, batch, k.size(kHead));
+  k_descales = check_descale("k_descale", options.k_descale, k, batch, k.size(kHead));
+  v_descales = check_descale("v_descale", options.v_descale, v, batch, k.size(kHead));
 }
 
 std::vector<int64_t> Inputs::out_shape() const {
@@ -199,25 +210,6 @@ std::vector<int64_t> Inputs::out_shape() const {
   return shape;
 }
 
-std::vector<int64_t> Inputs::lse_shape() const {
-  std::vector<int64_t> shape(q.shape().sizes.begin(), q.shape().sizes.end() - 1);
-  std::iter_swap(shape.rbegin(), shape.rbegin() + 1);
-  return shape;
-}
-
-DType Inputs::lse_dtype() const {
-  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-}
-
-void Inputs::check_placement(const Tensor& tensor) const {
-  check_device(tensor, q);
-  check_aligned(tensor);
-}
-
-void Inputs::check_integers(const Tensor& tensor) const {
-  require<TypeError>(tensor.dtype() == DType::kInt32 || tensor.dtype() == DType::kInt64,
-                     tensor.name(), " is ", tensor.type_name(), "; it must be int32 or int64.");
-  check_placement(tensor);
-}
+int64_t Inputs::keys() const { return k.size(kToken) * (page_table ? page_table->size(-1) : 1); }
 
 }  // namespace anyattn::core

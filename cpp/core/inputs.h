@@ -6,14 +6,12 @@
 #include <vector>
 
 #include "anyattn/attention.h"
+#include "core/checks.h"
 #include "core/problem.h"
 #include "core/scoring.h"
 #include "core/tensor.h"
 
 namespace anyattn::core {
-
-/// The axes of q, k, v, out and their gradients.
-inline constexpr int kToken = -3, kHead = -2, kColumn = -1;
 
 /// An option that is an array of integers.
 struct IndexOption {
@@ -29,22 +27,24 @@ struct IndexOption {
 struct Inputs {
   Tensor q, k, v;
   const Options& options;
-  DType dtype;
+  DType dtype;  ///< q's, or bfloat16 if that is float8
   std::vector<IndexOption> indices;
+  std::optional<Tensor> page_table;
   std::vector<int64_t> batch;  ///< With a packed side, the number of sequences
   Scoring scoring;
+  Descales q_descales, k_descales, v_descales;
 
   Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTensor* v_tensor,
          const Options& given);
 
   [[nodiscard]] std::vector<int64_t> out_shape() const;
-  [[nodiscard]] std::vector<int64_t> lse_shape() const;
-  [[nodiscard]] DType lse_dtype() const;
+  [[nodiscard]] std::vector<int64_t> lse_shape() const { return lse_shape_for(q.shape().sizes); }
+  [[nodiscard]] DType lse_dtype() const { return lse_dtype_for(dtype); }
+  /// The size of the keys' token axis, or in a paged cache the most that a sequence can have.
+  [[nodiscard]] int64_t keys() const;
 
-  /// Checks that another tensor of the call is on q's device, and at an address fit for its type.
-  void check_placement(const Tensor& tensor) const;
-  /// The same, and that it holds int32 or int64.
-  void check_integers(const Tensor& tensor) const;
+  void check_placement(const Tensor& tensor) const { core::check_placement(tensor, q); }
+  void check_integers(const Tensor& tensor) const { core::check_integers(tensor, q); }
 };
 
 /// The end of most messages about shapes.

@@ -45,6 +45,9 @@ struct Schedule {
   bool ordered = false;
   /// For strips: this many tiles, whose bias L2 can hold, go through all the sequences together.
   int64_t cached_tiles = 0;
+  /// For decoding, whose `splits` cut the keys, and are 0 if the device chooses them: the most
+  /// pieces that can have partial results, and the rows of each.
+  int64_t partials = 0, partial_rows = 0;
 };
 
 /// A GPU's queue: this header, then for a packed side the table.
@@ -77,6 +80,9 @@ enum class Loading : uint8_t {
   kPieces,
 };
 
+/// What a GPU's kernel reads as float8. Any other float8 input is widened as it is copied.
+enum class Float8 : uint8_t { kNothing, kQueriesAndKeys, kKeysAndValues };
+
 struct Kernel {
   static constexpr int32_t kAnyDim = INT32_MAX;
 
@@ -84,6 +90,7 @@ struct Kernel {
   Target target;
   Pass pass = Pass::kForward;
   DType dtype;
+  Float8 float8 = Float8::kNothing;
   int32_t max_dim = kAnyDim;
   int32_t max_value_dim = kAnyDim;
   Tile tile;
@@ -95,14 +102,26 @@ struct Kernel {
   int64_t shared_bytes = 0;
   /// The blocks that share a multiprocessor, each with one tile. 0 for a persistent grid.
   int residents = 0;
+  int saturating = 0;  ///< If it decodes: as few of those as keep the memory busy
   Loading loading = Loading::kAnyLayout;
   bool needs_statistics = false;
   /// Whether the key side's sweep adds dq up in `dq_sums`, in an order that varies.
   bool adds_dq = false;
   bool general = false;  ///< Whether it takes more than plain scores
+  /// A paged k and v are read in place. Through tensor maps, that needs whole blocks in each page.
+  bool takes_pages = false;
+  bool decodes = false;  ///< See core/decoding.h
+  bool needs_values_in_keys = false;
   /// If it works in strips, the sequences in one, on each side. See core/strips.h.
   int strip = 0, key_strip = 0;
   void (*launch)(const Launch&) = nullptr;
+
+  /// The type in which it reads q, k, v or dout.
+  [[nodiscard]] DType dtype_of(Member input) const {
+    const Member other = float8 == Float8::kQueriesAndKeys ? &Problem::q : &Problem::v;
+    const bool narrow = float8 != Float8::kNothing && (input == &Problem::k || input == other);
+    return narrow ? DType::kFloat8 : dtype;
+  }
 
   /// Whether `mask` and `key_range` are summed up in the workspace, and dbias is added up there.
   [[nodiscard]] bool surveys_masks() const { return general && target.platform != Platform::kCpu; }
@@ -118,6 +137,9 @@ struct Copy {
   Extents terms = kOnce;
 };
 
+struct Appending;
+struct Merging;
+
 /// What the core has a platform do besides its kernels. All of it is ordered on the context's
 /// stream.
 struct Memory {
@@ -128,6 +150,8 @@ struct Memory {
   void (*zero)(void* memory, size_t bytes, int device, const Context&);
   /// Waits, and copies to the host. Null where the host can read the memory as it is.
   void (*read)(void* to, const void* from, size_t bytes, int device, const Context&);
+  void (*append)(const Appending&, const Device&, const Context&);
+  void (*merge)(const Merging&, const Device&, const Context&);
 };
 
 }  // namespace anyattn::core

@@ -13,18 +13,25 @@ enum class DType : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
+  kFloat8,  ///< e4m3, with no infinity
   kInt32,
   kInt64,
   kUInt32,
   kBool
 };
 
+/// Not float8, which only q, k, v and caches may have.
 ANYATTN_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
+
+/// The type of the weights and the result, for a q of this one.
+ANYATTN_INLINE constexpr DType computed_as(DType dtype) {
+  return dtype == DType::kFloat8 ? DType::kBFloat16 : dtype;
+}
 
 ANYATTN_INLINE constexpr int64_t size_of(DType dtype) {
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
   if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
-  return dtype == DType::kBool ? 1 : 4;
+  return dtype == DType::kBool || dtype == DType::kFloat8 ? 1 : 4;
 }
 
 /// In bytes: what a GPU's widest loads need.
@@ -99,6 +106,11 @@ struct Operand {
         (strides.batch.outer | strides.batch.inner | strides.token | strides.head) * size_of(dtype);
     return (strides.column == 1 || columns == 1) && steps >> 40 == 0 &&
            steps % kRowAlignment == 0 && reinterpret_cast<uintptr_t>(data) % kRowAlignment == 0;
+  }
+
+  /// Whether its rows also end on such a multiple.
+  [[nodiscard]] bool is_in_pieces(int64_t columns) const {
+    return fits_tensor_map(columns) && columns * size_of(dtype) % kRowAlignment == 0;
   }
 
   bool operator==(const Operand&) const = default;

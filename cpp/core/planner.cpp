@@ -5,6 +5,7 @@
 #include <limits>
 #include <tuple>
 
+#include "core/decoding.h"
 #include "core/require.h"
 #include "core/strips.h"
 #include "core/tensor.h"
@@ -25,16 +26,42 @@ constexpr double kKeysToAddDqByPieces = 64;
 constexpr double kKeysToSplitForCache = 3000;
 /// CUDA keeps this much of a multiprocessor's shared memory for each block.
 constexpr int64_t kReservedSharedBytes = 1024;
+/// Up to this, a plan does not depend on whether v lies in k.
+constexpr int32_t kWidestPlainHead = 256;
 /// However large a bias is, its gradient may have this many float32 sums.
 constexpr double kLeastDbiasParts = 4;
 
 /// Why a kernel cannot serve, from the farthest miss to the nearest.
-enum class Obstacle : uint8_t { kTarget, kScores, kDType, kHeadSize, kSharedMemory, kNone };
+enum class Obstacle : uint8_t { kTarget, kOptions, kDType, kHeadSize, kSharedMemory, kNone };
+
+/// Whether each block of keys is sure to lie in one page. The general policy starts its blocks on
+/// multiples of their size, and the plain one at the first key that is seen.
+bool maps_pages(const Kernel& kernel, const Problem& p) {
+  const bool from_the_start = p.reach.left == Reach::kUnlimited && !p.kv_starts.present;
+  return p.pages.size % kernel.tile.keys == 0 && (kernel.general || from_the_start) &&
+         p.v.dtype == kernel.dtype && p.k.fits_tensor_map(p.dim) &&
+         p.v.fits_tensor_map(p.value_dim);
+}
+
+bool takes_options(const Kernel& kernel, const Problem& p) {
+  for (const Member input : {&Problem::q, &Problem::k}) {
+    if (kernel.dtype_of(input) == DType::kFloat8 && (p.*input).dtype != DType::kFloat8)
+      return false;
+  }
+  if (kernel.needs_values_in_keys && (p.dim <= kWidestPlainHead || !p.has_values_in_keys()))
+    return false;
+  if (kernel.decodes) return suits_decoding(p) && kernel.dtype_of(&Problem::k) == p.k.dtype;
+  const bool by_maps = kernel.loading == Loading::kTensorMaps;
+  if (p.page_table.present && (!kernel.takes_pages || (by_maps && !maps_pages(kernel, p))))
+    return false;
+  const bool takes_descales = kernel.float8 != Float8::kNothing;
+  return kernel.general || (p.has_plain_scores() && (takes_descales || !p.has_descales()));
+}
 
 Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& device) {
   if (kernel.pass != p.pass || !runs_on(kernel.target, device)) return Obstacle::kTarget;
-  if (!kernel.general && !p.has_plain_scores()) return Obstacle::kScores;
-  if (kernel.dtype != p.q.dtype) return Obstacle::kDType;
+  if (!takes_options(kernel, p)) return Obstacle::kOptions;
+  if (kernel.dtype != computed_as(p.q.dtype)) return Obstacle::kDType;
   if (p.dim > kernel.max_dim || p.value_dim > kernel.max_value_dim) return Obstacle::kHeadSize;
   return kernel.shared_bytes > device.shared_bytes ? Obstacle::kSharedMemory : Obstacle::kNone;
 }
@@ -65,15 +92,7 @@ Obstacle find_obstacle(const Kernel& kernel, const Problem& p, const Device& dev
     fail<UnsupportedError>("no kernel for head size ", p.dim, " fits the ", device.shared_bytes,
                            " bytes of shared memory of ", where, ".");
   }
-  const std::string lack = join("this build has no kernel for ", where, ". ");
-  if (device.target.platform == Platform::kCpu)
-    fail<UnsupportedError>(lack, "Build anyattn on an x86-64 machine.");
-  if (device.target.level < kAmpere.level)
-    fail<UnsupportedError>(lack, "The GPU kernels need Ampere (sm80) or later.");
-  // A GPU that plans as an older one needs the portable kernels, compiled for itself.
-  const bool hopper = runs_on(kHopper, device);
-  fail<UnsupportedError>(lack, "Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=",
-                         std::max(device.target.level, device.true_level), hopper ? "a." : ".");
+  refuse_device(device);
 }
 
 /// The rows that a kernel cuts into tiles: one head's queries, or those of a key head's group.
@@ -121,6 +140,9 @@ int64_t residents_on(const Device& device, const Kernel& kernel) {
 /// In arbitrary units. It counts what a tile's size wastes: rows and keys that only pad a tile,
 /// scores beside a mask's diagonals, and workers that idle in the last wave.
 double estimate_time(const Kernel& kernel, const Problem& p, const Device& device) {
+  if (kernel.decodes)  // each tile reads all the keys
+    return static_cast<double>(ceil_div<int64_t>(decoding_rows(p), kernel.tile.queries)) /
+           kernel.speed;
   const int64_t rows = rows_per_head(kernel, p), step = kernel.row_step;
   const auto tile_rows =
       static_cast<double>(std::min<int64_t>(round_up(rows, step), kernel.tile.queries));
@@ -197,26 +219,32 @@ bool should_add_dq(const Workload& workload, const Kernel& kernel) {
 }
 
 /// The first kernel that fits sets the target, the method and the head sizes. Its peers differ in
-/// their tiles.
+/// their tiles, and but for those that decode in their rounding, which `num_splits` must pin.
 const Kernel& choose_kernel(const Workload& workload, const Device& device,
                             std::span<const Kernel> table) {
   const Problem& p = workload.problem;
   const auto kind = [](const Kernel& kernel) {
-    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.strip, kernel.max_dim,
-                    kernel.max_value_dim);
+    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.decodes, kernel.float8,
+                    kernel.strip, kernel.max_dim, kernel.max_value_dim);
   };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {
     if (find_obstacle(kernel, p, device) != Obstacle::kNone) continue;
     if (kernel.strip > 0 && !suits_strips(workload)) continue;
+    if (kernel.needs_values_in_keys && !workload.loops.empty()) continue;  // they might part
     if (best == nullptr) {
       if (!kernel.adds_dq || should_add_dq(workload, kernel)) best = &kernel;
-    } else if (kind(kernel) == kind(*best) &&
+    } else if (kind(kernel) == kind(*best) && (p.num_splits == 0 || kernel.decodes) &&
                estimate_time(kernel, p, device) < estimate_time(*best, p, device)) {
       best = &kernel;
     }
   }
   if (best == nullptr) refuse(p, device, table);
+  if (const char* pick = std::getenv("PICK")) {  // TUNE
+    int n = std::atoi(pick);                     // TUNE
+    for (const Kernel& kernel : table)           // TUNE
+      if (find_obstacle(kernel, p, device) == Obstacle::kNone && kind(kernel) == kind(*best) && n-- == 0) return kernel;  // TUNE
+  }  // TUNE
   return *best;
 }
 
@@ -294,10 +322,12 @@ int64_t order_tiles(const Kernel& kernel, const Workload& workload, Side side, c
                     Schedule& schedule) {
   const Problem& p = workload.problem;
   const bool of_queries = side == Side::kQueries;
-  Problem alone = p;  // if k and v broadcast differently, the one with more tiles
-  if (p.dv.present && p.sharers(p.dv).product() < p.sharers(p.dk).product()) alone.dk = {};
+  Problem dv_alone = p;  // if k and v broadcast differently, each has a launch
+  dv_alone.dk = {};
+  const Batch owners = std::ranges::max(p.owners(side), (p.dv.present ? dv_alone : p).owners(side),
+                                        {}, &Batch::product);
   const int64_t rows = of_queries ? schedule.tile.queries : schedule.tile.keys;
-  const int64_t per_head = tiles_per_head(p, side, alone.owners(side), rows);
+  const int64_t per_head = tiles_per_head(p, side, owners, rows);
   int64_t tiles = per_head * (of_queries ? p.heads : p.kv_heads);
   if (!of_queries) schedule.splits = choose_splits(workload, kernel, tiles, device);
   schedule.parts = splits_share_sums(kernel, p) ? 1 : schedule.splits;
@@ -313,7 +343,8 @@ int64_t order_tiles(const Kernel& kernel, const Workload& workload, Side side, c
   if (!p.sees_everything()) {
     // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
     // through as well, so the columns get a third of it.
-    const int64_t column_bytes = size_of(p.q.dtype) * (p.dim + p.value_dim) +
+    const int64_t column_bytes = size_of(kernel.dtype_of(&Problem::k)) * p.dim +
+                                 size_of(kernel.dtype) * p.value_dim +
                                  (kernel.adds_dq ? size_of(DType::kFloat32) * p.dim : 0);
     const int64_t heads_read = of_queries ? 1 : ceil_div(p.group_size(), schedule.splits);
     schedule.cached_columns =
@@ -326,14 +357,20 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
                          const Device& device) {
   const Problem& p = workload.problem;
   Schedule schedule{.tile = side == Side::kQueries ? kernel.tile : kernel.key_tile};
-  const int64_t tickets = kernel.strip > 0 ? order_strips(kernel, p, side, device, schedule)
-                                           : order_tiles(kernel, workload, side, device, schedule);
-  check_tile_count(tickets, schedule, side);
   const int64_t places = device.processors * residents_on(device, kernel);
+  const int64_t tickets = [&] {
+    if (kernel.decodes) {
+      const int64_t enough = std::min(int64_t{device.processors} * kernel.saturating, places);
+      return split_keys(p, enough, places, typical_keys(p), schedule);
+    }
+    if (kernel.strip > 0) return order_strips(kernel, p, side, device, schedule);
+    return order_tiles(kernel, workload, side, device, schedule);
+  }();
+  check_tile_count(tickets, schedule, side);
   schedule.at_once = static_cast<int>(clamp<int64_t>(tickets, 1, places));
   schedule.workers =
       kernel.residents == 0 ? schedule.at_once : std::max(static_cast<int>(tickets), 1);
-  schedule.queued = tickets > schedule.workers || p.packed(side);
+  schedule.queued = tickets > schedule.workers || (p.packed(side) && !kernel.decodes);
   return schedule;
 }
 

@@ -32,6 +32,15 @@ struct Sequence {
   int64_t shift = 0;  ///< Row i and column i + shift are at the same position
 };
 
+/// A paged tensor has a page for each place along its inner batch axis.
+struct Pages {
+  int64_t count = 0;
+  int32_t size = 0;  ///< In tokens
+  Divisor by_size{size};
+
+  bool operator==(const Pages&) const = default;
+};
+
 /// A bias at or below this counts as -inf, since models write masks as -1e9 or the type's minimum.
 inline constexpr float kHidingBias = -0x1p29F;
 
@@ -65,10 +74,13 @@ struct Problem {
   Operand q_offsets;   ///< Replaces `q_offset` when present
   Operand q_lengths, kv_lengths, kv_starts;
   Operand cu_seqlens_q, cu_seqlens_k;  ///< Indexed as tokens
+  Operand page_table;                  ///< Likewise
+  Pages pages;
 
   Operand bias, dbias, mask;
   Operand range_starts, range_ends;
   Operand alibi_slopes, sinks, dsinks;
+  Operand q_descales, k_descales, v_descales;  ///< Their heads are the keys'
   Operand seeds, dropout_offsets;  ///< Replace `dropout`'s own when present. Indexed as tokens.
   Operand numbering;               ///< Has no memory: a sequence's offset in it is its number
 
@@ -77,15 +89,19 @@ struct Problem {
   Operand ranges, outlines, key_hulls;
   // Workspace of a kernel that works in strips. See attention/packed_bias.cuh.
   Operand packed_bias, dbias_sums;
+  // Workspace of a kernel that decodes. See attention/pieces.cuh.
+  Operand pieces, partial_outs, partial_sums;
 
-  double scale = 0;
+  double scale = 0;  ///< Times q's and k's descales, if those are numbers
+  double v_descale = 1;
   bool has_q_offset = false;  ///< Otherwise each sequence's last query lines up with its last key
   int64_t q_offset = 0;
   Reach reach;
   bool deterministic = false;
-  bool tf32 = false;   ///< Whether a GPU may round float32 factors to TF32
-  int64_t chunk = 0;   ///< 0 for none
-  double softcap = 0;  ///< Likewise
+  bool tf32 = false;       ///< Whether a GPU may round float32 factors to TF32
+  int64_t chunk = 0;       ///< 0 for none
+  int64_t num_splits = 0;  ///< Likewise
+  double softcap = 0;      ///< Likewise
   Dropout dropout;
   int64_t first_number = 0;  ///< Of this launch's sequences
   /// The caller's bias is the same for all keys. A copy then repeats it for kRowAlignment bytes.
@@ -111,8 +127,15 @@ struct Problem {
     return !bias.present && !mask.present && !has_other_score_options();
   }
 
+  /// Whether there is a descale that `scale` does not include.
+  [[nodiscard]] ANYATTN_INLINE bool has_descales() const {
+    return q_descales.present || k_descales.present || v_descales.present || v_descale != 1;
+  }
+
   /// Whether a scale is positive, and far from float32's limits.
-  [[nodiscard]] static bool is_usual(double scale) { return scale >= 0x1p-60 && scale <= 0x1p60; }
+  [[nodiscard]] ANYATTN_INLINE static bool is_usual(double scale) {
+    return scale >= 0x1p-60 && scale <= 0x1p60;
+  }
 
   /// The query heads that share a key head.
   [[nodiscard]] ANYATTN_INLINE int64_t group_size() const {
@@ -203,13 +226,31 @@ struct Problem {
     return {kv_room, q_room, band.transposed(), chunks.transposed(), -shift};
   }
 
+  /// Whether v is the start of each row of k, as in latent attention. No, without addresses.
+  [[nodiscard]] bool has_values_in_keys() const {
+    return v.data != nullptr && v.data == k.data && v.strides == k.strides && value_dim <= dim;
+  }
+
+  /// The page that holds a key. It exists, whatever the table holds.
+  [[nodiscard]] ANYATTN_INLINE int64_t page_of(Batch at, uint32_t key) const {
+    const int64_t page = page_table.integer(at, key / pages.by_size, 0);
+    return clamp<int64_t>(page, 0, pages.count - 1);
+  }
+
+  /// Where a key lies in k or v, as an offset from its head in the first page.
+  [[nodiscard]] ANYATTN_INLINE int64_t paged_offset(const Operand& tensor, Batch at,
+                                                    uint32_t key) const {
+    return page_of(at, key) * tensor.strides.batch.inner +
+           key % pages.by_size * tensor.strides.token;
+  }
+
   /// The keys that `key_range` leaves a query. It is never reversed.
   [[nodiscard]] ANYATTN_INLINE Span key_range(Batch at, int32_t query) const {
     const int32_t end = held_to(range_ends.integer(at, query, keys), keys);
     return {held_to(range_starts.integer(at, query, 0), end), end};
   }
 
-  /// The sequence whose sinks a sequence, or a gap, has.
+  /// The sequence whose sinks and descales a sequence, or a gap, has.
   [[nodiscard]] ANYATTN_INLINE Batch sinks_for(Batch at) const { return has(at) ? at : Batch{}; }
 
   [[nodiscard]] ANYATTN_INLINE DropoutHead dropout_of(Batch at, int64_t head) const {
@@ -240,7 +281,7 @@ struct Problem {
 
   /// The narrowest type in which a GPU's kernel can read the bias.
   [[nodiscard]] DType readable_bias_dtype() const {
-    return bias.dtype == q.dtype ? q.dtype : DType::kFloat32;
+    return bias.dtype == computed_as(q.dtype) ? bias.dtype : DType::kFloat32;
   }
 
   bool operator==(const Problem&) const = default;
@@ -260,13 +301,15 @@ inline constexpr std::array kOperands = {
     &Problem::dout, &Problem::dlse, &Problem::dq, &Problem::dk, &Problem::dv,
     &Problem::statistics, &Problem::dq_sums,
     &Problem::q_offsets, &Problem::q_lengths, &Problem::kv_lengths, &Problem::kv_starts,
-    &Problem::cu_seqlens_q, &Problem::cu_seqlens_k,
+    &Problem::cu_seqlens_q, &Problem::cu_seqlens_k, &Problem::page_table,
     &Problem::bias, &Problem::dbias, &Problem::mask, &Problem::range_starts, &Problem::range_ends,
     &Problem::alibi_slopes, &Problem::sinks, &Problem::dsinks,
+    &Problem::q_descales, &Problem::k_descales, &Problem::v_descales,
     &Problem::seeds, &Problem::dropout_offsets, &Problem::numbering,
     &Problem::mask_bits, &Problem::query_cells, &Problem::key_cells,
     &Problem::ranges, &Problem::outlines, &Problem::key_hulls,
-    &Problem::packed_bias, &Problem::dbias_sums};
+    &Problem::packed_bias, &Problem::dbias_sums,
+    &Problem::pieces, &Problem::partial_outs, &Problem::partial_sums};
 // clang-format on
 
 }  // namespace anyattn::core

@@ -14,10 +14,6 @@ namespace {
 
 using Sizes = std::vector<int64_t>;
 
-std::optional<Tensor> named(const char* name, const DLTensor* tensor) {
-  return tensor != nullptr ? std::optional(Tensor(name, tensor)) : std::nullopt;
-}
-
 Sizes after_batch(const Inputs& in, std::initializer_list<int64_t> last) {
   Sizes sizes = in.batch;
   sizes.insert(sizes.end(), last);
@@ -62,7 +58,7 @@ std::string advice_for(const Tensor& tensor, const Sizes& wanted, size_t batch_a
 
 void check_like_scores(const Tensor& tensor, const Inputs& in) {
   in.check_placement(tensor);
-  const Sizes scores = after_batch(in, {in.q.size(kHead), in.q.size(kToken), in.k.size(kToken)});
+  const Sizes scores = after_batch(in, {in.q.size(kHead), in.q.size(kToken), in.keys()});
   if (tensor.broadcasts_to(scores)) return;
   fail(tensor.name(), " has shape ", tensor.shape(), "; it must broadcast to the scores' shape ",
        Shape{scores}, ", which is (*batch, heads, queries, keys). ",
@@ -94,9 +90,7 @@ void check_range(const Tensor& side, const Inputs& in) {
 }
 
 void check_per_head(const Tensor& tensor, const Inputs& in) {
-  require<TypeError>(holds_floats(tensor), tensor.name(), " is ", tensor.type_name(),
-                     "; it must be float16, bfloat16, float32 or float64.");
-  in.check_placement(tensor);
+  check_floats(tensor, in.q);
   const int64_t heads = in.q.size(kHead);
   const Sizes each = after_batch(in, {heads});
   require(tensor.rank() > 0 && tensor.size(-1) == heads && tensor.broadcasts_to(each),
@@ -127,6 +121,8 @@ void check_numbers(const Options& options) {
   constexpr const char* kOff = " For none, write None (C++: std::nullopt).";
   require(options.chunk.value_or(1) > 0, "chunk is ", options.chunk.value_or(1),
           "; it must be positive.", kOff);
+  require(options.num_splits.value_or(1) > 0, "num_splits is ", options.num_splits.value_or(1),
+          "; it must be positive. To let the planner choose, write None (C++: std::nullopt).");
   const double softcap = options.softcap.value_or(1);
   require(softcap > 0 && std::isfinite(softcap), "softcap is ", softcap,
           "; it must be positive and finite.", kOff);

@@ -41,7 +41,7 @@ bool suits_strips(const Workload& workload) {
                            p.terms_of(p.bias).batch.product() >= least_sharers(p);
   const bool only_masks_keys = p.reach == Reach{} && !p.ragged() && p.mask.strides.token == 0;
   return shares_bias && only_masks_keys && !p.has_other_score_options() && !p.sinks.present &&
-         Problem::is_usual(p.scale) && suits_gradients(workload);
+         !p.has_descales() && Problem::is_usual(p.scale) && suits_gradients(workload);
 }
 
 DType packed_bias_dtype(const Problem& p) {

@@ -9,6 +9,7 @@ namespace anyattn::core {
 namespace {
 
 constexpr int kMaxRank = 64;
+constexpr uint8_t kFloat8Code = 10;  // kDLFloat8_e4m3fn, which DLPack 1.0 does not name
 /// Far beyond any memory, and with room in 64 bits for element sizes and padding.
 constexpr double kMaxElements = 0x1p52;
 
@@ -23,6 +24,8 @@ std::ostream& operator<<(std::ostream& out, Shape shape) {
 std::ostream& operator<<(std::ostream& out, TypeName type) {
   const int code = type.dtype.code, bits = type.dtype.bits;
   if (code == kDLBool) return out << "bool";
+  if (code == kFloat8Code) return out << "float8_e4m3fn";
+  if (code > kDLBool) return out << "a " << bits << "-bit type with DLPack code " << code;
   if (code == kDLInt || code == kDLUInt) {
     out << (code == kDLInt ? "int" : "uint") << bits;
   } else if (code == kDLBfloat || code == kDLComplex) {
@@ -47,6 +50,7 @@ DLDataType to_dlpack(DType dtype) {
   if (dtype == DType::kBFloat16) return {kDLBfloat, bits, 1};
   if (dtype == DType::kInt32 || dtype == DType::kInt64) return {kDLInt, bits, 1};
   if (dtype == DType::kUInt32) return {kDLUInt, bits, 1};
+  if (dtype == DType::kFloat8) return {kFloat8Code, bits, 1};
   if (dtype == DType::kBool) return {kDLBool, bits, 1};
   return {kDLFloat, bits, 1};
 }
@@ -90,8 +94,9 @@ std::byte* Tensor::data() const {
 }
 
 std::optional<DType> Tensor::dtype() const {
-  for (const DType known : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64,
-                            DType::kInt32, DType::kInt64, DType::kUInt32, DType::kBool}) {
+  for (const DType known :
+       {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64, DType::kFloat8,
+        DType::kInt32, DType::kInt64, DType::kUInt32, DType::kBool}) {
     const DLDataType type = to_dlpack(known), mine = tensor_->dtype;
     if (type.code == mine.code && type.bits == mine.bits && mine.lanes == 1) return known;
   }

@@ -2,47 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <numeric>
 #include <ranges>
 
 #include "core/inputs.h"
-#include "core/overlap.h"
 #include "core/require.h"
 
 namespace anyattn::core {
 namespace {
-
-/// Axes from outermost to innermost. Those that do not step through memory keep their place.
-std::vector<int> memory_order(const Tensor& tensor) {
-  std::vector<int> order(tensor.rank());
-  std::iota(order.begin(), order.end(), 0);
-  const auto step = [&](int axis) { return std::abs(tensor.stride(axis)); };
-  for (auto a = order.begin(); a != order.end(); ++a) {
-    for (auto b = a + 1; b != order.end(); ++b) {
-      if (step(*a) != 0 && step(*a) < step(*b)) std::iter_swap(a, b);
-    }
-  }
-  return order;
-}
-
-Layout dense(const char* name, DType dtype, std::vector<int64_t> shape,
-             std::span<const int> order) {
-  const DLTensor sized{
-      .device = {kDLCPU, 0}, .ndim = static_cast<int>(shape.size()), .shape = shape.data()};
-  [[maybe_unused]] const Tensor within_limits(name, &sized);
-  std::vector<int64_t> strides(shape.size());
-  int64_t stride = 1;
-  for (size_t i = order.size(); i-- > 0;) {
-    strides[order[i]] = stride;
-    stride *= std::max<int64_t>(shape[order[i]], 1);
-  }
-  return {to_dlpack(dtype), std::move(shape), std::move(strides)};
-}
-
-std::vector<int64_t> shape_of(const Tensor& tensor) {
-  return {tensor.shape().sizes.begin(), tensor.shape().sizes.end()};
-}
 
 /// A cap beyond this is held to it, so that a score over the cap stays within float32's range.
 constexpr double kLargestSoftcap = 0x1p100;
@@ -59,23 +25,30 @@ class Builder {
     p.heads = in.q.size(kHead);
     p.kv_heads = in.k.size(kHead);
     p.queries = static_cast<int32_t>(in.q.size(kToken));
-    p.keys = static_cast<int32_t>(in.k.size(kToken));
+    p.keys = static_cast<int32_t>(in.keys());
     p.dim = static_cast<int32_t>(in.q.size(kColumn));
     p.value_dim = static_cast<int32_t>(in.v.size(kColumn));
 
     const Options& options = in.options;
     const auto* q_offset = std::get_if<int64_t>(&options.q_offset);
-    p.scale = options.scale.value_or(1 / std::sqrt(p.dim));
+    p.scale =
+        options.scale.value_or(1 / std::sqrt(p.dim)) * in.q_descales.number * in.k_descales.number;
+    p.v_descale = in.v_descales.number;
     p.deterministic = options.deterministic;
     p.tf32 = options.precision == Precision::kTf32;
+    p.num_splits = pass == Pass::kForward ? options.num_splits.value_or(0) : 0;
     p.has_q_offset = q_offset != nullptr;
     p.q_offset = p.has_q_offset ? *q_offset : 0;
     p.reach = {.left = options.window.left.value_or(Reach::kUnlimited),
                .right = options.causal ? 0 : options.window.right.value_or(Reach::kUnlimited)};
 
     bind_rows(&Problem::q, in.q, Access::kRead);
-    bind_rows(&Problem::k, in.k, Access::kRead);
-    bind_rows(&Problem::v, in.v, Access::kRead);
+    if (in.page_table) {
+      bind_pages(*in.page_table);
+    } else {
+      bind_rows(&Problem::k, in.k, Access::kRead);
+      bind_rows(&Problem::v, in.v, Access::kRead);
+    }
     for (const IndexOption& option : in.indices) {
       const bool along_tokens = option.is_offsets();
       bind(option.operand, option.tensor, Access::kRead, along_tokens ? 1 : 0,
@@ -89,7 +62,7 @@ class Builder {
   void add_like_out(Member operand, const Tensor& tensor, Access access) {
     require<TypeError>(tensor.dtype() == in_.dtype || tensor.dtype() == DType::kFloat32,
                        tensor.name(), "'s dtype is ", tensor.type_name(),
-                       "; it must be q's dtype, ", in_.q.type_name(), ", or float32.");
+                       "; with this q it must be ", TypeName{to_dlpack(in_.dtype)}, " or float32.");
     check(tensor, in_.out_shape(), access);
     bind_rows(operand, tensor, access);
   }
@@ -120,6 +93,10 @@ class Builder {
 
   Workload finish() && {
     workload_.set_batch(std::move(axes_));
+    if (in_.page_table) {
+      workload_.problem.k.strides.batch.inner = in_.k.stride(0);
+      workload_.problem.v.strides.batch.inner = in_.v.stride(0);
+    }
     return std::move(workload_);
   }
 
@@ -135,12 +112,7 @@ class Builder {
             tensor.shape(), "; it must be ", Shape{shape}, ". ", in_);
     in_.check_placement(tensor);
     if (access == Access::kRead) return;
-    require(!may_overlap_itself(tensor), tensor.name(),
-            "'s elements overlap in memory, as a broadcast array's do. Pass a dense array.");
-    for (const Tensor& other : bound_) {
-      require(!may_overlap(tensor, other), tensor.name(), " overlaps ", other.name(),
-              " in memory; attention does not work in place. Give it memory of its own.");
-    }
+    check_writable(tensor, bound_);
   }
 
   /// `tensor`'s batch axes come before its last `trailing` ones, and line up from the right, but
@@ -160,8 +132,7 @@ class Builder {
   }
 
   void bind_rows(Member operand, const Tensor& tensor, Access access) {
-    bind(operand, tensor, access, 3,
-         {{}, tensor.stride(kToken), tensor.stride(kHead), tensor.stride(kColumn)});
+    bind(operand, tensor, access, 3, strides_of_rows(tensor));
   }
 
   void bind_scores(Member operand, const Tensor& tensor, Access access) {
@@ -176,6 +147,15 @@ class Builder {
     bind(operand, tensor, access, 1, {.token = tensor.stride(-1)});
   }
 
+  void bind_pages(const Tensor& table) {
+    bind(&Problem::k, in_.k, Access::kRead, 4, strides_of_rows(in_.k));
+    bind(&Problem::v, in_.v, Access::kRead, 4, strides_of_rows(in_.v));
+    bind_tokens(&Problem::page_table, table, Access::kRead);
+    Problem& p = workload_.problem;
+    p.pages = {in_.k.size(0), static_cast<int32_t>(in_.k.size(kToken))};
+    if (p.pages.count == 0) p.keys = 0;  // no page number could be clamped
+  }
+
   void bind_scoring() {
     // An empty one belongs to no score.
     const auto add = [&](Member operand, const std::optional<Tensor>& tensor, auto bind_as) {
@@ -188,6 +168,9 @@ class Builder {
     add(&Problem::range_ends, scoring.range_end, &Builder::bind_tokens);
     add(&Problem::alibi_slopes, scoring.alibi_slopes, &Builder::bind_heads);
     add(&Problem::sinks, scoring.sinks, &Builder::bind_heads);
+    add(&Problem::q_descales, in_.q_descales.tensor, &Builder::bind_heads);
+    add(&Problem::k_descales, in_.k_descales.tensor, &Builder::bind_heads);
+    add(&Problem::v_descales, in_.v_descales.tensor, &Builder::bind_heads);
     add(&Problem::dropout_offsets, scoring.dropout_offset, &Builder::bind_tokens);
     Problem& p = workload_.problem;
     p.flat_bias = p.bias.present && p.bias.strides.column == 0;
@@ -220,21 +203,28 @@ class Builder {
   std::vector<Tensor> bound_;
 };
 
+void refuse_inference(const Inputs& in) {
+  require<UnsupportedError>(!in.page_table,
+                            "a call with page_table has no backward pass. To train, gather the "
+                            "pages into k and v first.");
+  require<UnsupportedError>(in.k.dtype() != DType::kFloat8,
+                            "k is float8, which has no backward pass. To train, cast q, k and v to "
+                            "bfloat16, times their descales.");
+}
+
 }  // namespace
 
 OutputLayouts output_layouts(const Forward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
-  std::vector<int> row_major(in.q.rank() - 1);
-  std::iota(row_major.begin(), row_major.end(), 0);
-  return {dense("out", in.dtype, in.out_shape(), memory_order(in.q)),
-          dense("lse", in.lse_dtype(), in.lse_shape(), row_major)};
+  return {dense("out", in.dtype, in.out_shape(), &in.q),
+          dense("lse", in.lse_dtype(), in.lse_shape())};
 }
 
 GradientLayouts output_layouts(const Backward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
+  refuse_inference(in);
   const auto like = [&](const Tensor& input) {
-    return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input),
-                 memory_order(input));
+    return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input), &input);
   };
   GradientLayouts layouts{like(in.q), like(in.k), like(in.v)};
   if (in.scoring.bias) layouts.dbias = like(*in.scoring.bias);
@@ -252,6 +242,7 @@ Workload validate(const Forward& call) {
 
 Workload validate(const Backward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
+  refuse_inference(in);
   Builder builder(in, Pass::kBackward);
   builder.add_like_out(&Problem::dout, {"dout", call.dout}, Access::kRead);
   builder.add_like_out(&Problem::out, {"out", call.out}, Access::kRead);

@@ -1,27 +1,12 @@
 #include "core/workload.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "core/folding.h"
 
 namespace anyattn::core {
 namespace {
-
-/// Whether a step along `outer` is, for every operand, a walk along all of `inner`.
-bool continues(const BatchAxis& outer, const BatchAxis& inner) {
-  return std::ranges::equal(outer.strides, inner.strides,
-                            [&](int64_t a, int64_t b) { return a == b * inner.size; });
-}
-
-bool merge_a_pair(std::vector<BatchAxis>& axes) {
-  for (auto outer = axes.begin(); outer != axes.end(); ++outer) {
-    for (auto inner = axes.begin(); inner != axes.end(); ++inner) {
-      if (inner == outer || !continues(*outer, *inner)) continue;
-      inner->size *= outer->size;
-      axes.erase(outer);
-      return true;
-    }
-  }
-  return false;
-}
 
 Problem without_addresses(Problem problem) {
   for (const auto operand : kOperands) (problem.*operand).data = nullptr;
@@ -31,23 +16,8 @@ Problem without_addresses(Problem problem) {
 }  // namespace
 
 void Workload::set_batch(std::vector<BatchAxis> axes) {
-  std::erase_if(axes, [](const BatchAxis& axis) { return axis.size == 1; });
-  // One empty axis says as much as many, and stays in the problem: a gradient that is broadcast
-  // along it must still be written.
-  const auto is_empty = [](const BatchAxis& axis) { return axis.size == 0; };
-  const bool empty = std::erase_if(axes, is_empty) > 0;
-  while (merge_a_pair(axes)) {
-  }
-  if (empty) axes.push_back({.size = 0});
-  while (axes.size() > 2) {
-    const auto shortest =
-        std::min_element(axes.begin(), axes.end() - (empty ? 1 : 0),
-                         [](const auto& a, const auto& b) { return a.size < b.size; });
-    loops.push_back(*shortest);
-    axes.erase(shortest);
-  }
-  const BatchAxis outer = axes.size() == 2 ? axes.front() : BatchAxis{};
-  const BatchAxis inner = axes.empty() ? BatchAxis{} : axes.back();
+  const auto [outer, inner, others] = fold(std::move(axes), {});
+  loops = others;
   problem.batch = {outer.size, inner.size};
   for (size_t i = 0; i < kOperands.size(); ++i) {
     (problem.*kOperands[i]).strides.batch = {outer.strides[i], inner.strides[i]};

@@ -94,6 +94,23 @@ void stage_strips(const Workload& workload, int64_t parts, std::vector<Staging>&
                            p.dbias.strides, workload));
 }
 
+/// What attention/pieces.cuh describes.
+void stage_pieces(const Workload& workload, const Schedule& schedule,
+                  std::vector<Staging>& stagings) {
+  const Problem& p = workload.problem;
+  const auto add = [&](Member member, DType dtype, int64_t rows, int64_t heads, int64_t columns) {
+    stagings.push_back(
+        stage({Role::kScratch, "pieces", member, dtype, {{1, 1}, rows, heads, columns}}, {{}, 1, 1},
+              workload));
+  };
+  if (schedule.table_entries > 0)
+    add(&Problem::pieces, DType::kInt32, 1 + schedule.table_entries, 1, 4);
+  if (schedule.partials == 0) return;
+  const int64_t heads = schedule.partials * p.kv_heads;
+  add(&Problem::partial_outs, DType::kFloat32, schedule.partial_rows, heads, p.value_dim);
+  add(&Problem::partial_sums, DType::kFloat32, schedule.partial_rows, heads, 2);
+}
+
 size_t queue_bytes(const Schedule& schedule) {
   return schedule.queued ? sizeof(QueueHeader) + schedule.table_entries * sizeof(QueueEntry) : 0;
 }
@@ -108,16 +125,17 @@ std::vector<Staging> copies_needed(const Workload& workload, const Kernel& kerne
     const bool has_rows =
         (p.*member).present && extents.token > 0 && extents.head > 0 && p.batch.product() > 0;
     if (kernel.loading == Loading::kAnyLayout || !has_rows) return;
-    readable &=
-        kernel.loading != Loading::kPieces || extents.column * size_of(dtype) % kRowAlignment == 0;
+    readable &= kernel.loading != Loading::kPieces || (p.*member).is_in_pieces(extents.column);
     if (readable && reads_in_place(workload, member, dtype, extents.column)) return;
     copies.push_back(
         stage({Role::kCopy, name, member, dtype, extents}, (p.*member).strides, workload));
   };
-  consider("q", &Problem::q, p.q.dtype, p.q_extents());
-  consider("k", &Problem::k, p.q.dtype, p.k_extents());
-  consider("v", &Problem::v, p.q.dtype, p.v_extents());
-  consider("dout", &Problem::dout, p.q.dtype, p.out_extents());
+  consider("q", &Problem::q, kernel.dtype_of(&Problem::q), p.q_extents());
+  if (!p.page_table.present) {
+    consider("k", &Problem::k, kernel.dtype_of(&Problem::k), p.k_extents());
+    consider("v", &Problem::v, kernel.dtype_of(&Problem::v), p.v_extents());
+  }
+  consider("dout", &Problem::dout, kernel.dtype, p.out_extents());
   if (kernel.strip > 0) return copies;  // it packs the bias itself
   const DType bias_dtype = p.readable_bias_dtype();
   const int64_t piece = kRowAlignment / size_of(bias_dtype);  // it is read in whole ones
@@ -142,6 +160,7 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
     add_scratch("dq_sums", &Problem::dq_sums, Problem::in_whole_pieces(p.q_extents()));
   if (kernel.surveys_masks()) stage_survey(workload, kernel.strip == 0, workspace.stagings);
   if (kernel.strip > 0) stage_strips(workload, queries.parts, workspace.stagings);
+  if (kernel.decodes) stage_pieces(workload, queries, workspace.stagings);
 
   const auto consider_sum = [&](const char* name, Member member, const Extents& extents,
                                 bool across_tiles, const Extents& terms) {

@@ -27,6 +27,9 @@ class Forward {
         task_(task),
         head_(p_, task.batch, task.kv_head),
         scoring_(p_, arena),
+        scale_(narrowed<Real>(p_.scale * head_.descale_in(p_.q_descales) *
+                              head_.descale_in(p_.k_descales))),
+        gain_(narrowed<Real>(p_.v_descale * head_.descale_in(p_.v_descales))),
         dim_vectors_(vectors_for<Real>(p_.dim)),
         value_vectors_(vectors_for<Real>(p_.value_dim)) {
     const auto panels = core::ceil_div<int64_t>(task.end_row - task.first_row, kPanelRows);
@@ -96,7 +99,7 @@ class Forward {
   /// scores = scale * K Q^T
   [[gnu::noinline]] void score(const Panel& panel, Matrix<Real> queries, Matrix<Real> k,
                                int keys) const {
-    const Real scale = narrowed<Real>(p_.scale);
+    const Real scale = scale_;
     const Matrix<Real> scores{scores_.data, kPanelVectors};
     if constexpr (kFewRows) {
       for (int key = 0; key < keys; ++key) {
@@ -133,7 +136,7 @@ class Forward {
       V* values = (kFewRows ? out(index) : rows_)[i];
       const Real inverse = softmax.inverse(i);
       for (int64_t d = 0; d < value_vectors_; ++d)
-        values[d] = inverse == 0 ? V{} : values[d] * inverse;
+        values[d] = inverse == 0 ? V{} : values[d] * inverse * gain_;
       store_row<Real>(p_.out, head_.row(p_.out, panel.first + i), p_.value_dim, values);
       if (p_.lse.present) store_lse(panel.first + i, softmax.lse(i));
     }
@@ -147,6 +150,7 @@ class Forward {
   const Task& task_;
   Head<Real> head_;
   Scoring<Real> scoring_;
+  Real scale_, gain_;
   int64_t dim_vectors_, value_vectors_;
   Matrix<Real> q_, out_, states_;  // a row for each panel
   Matrix<Real> k_, v_, scores_, rows_;

@@ -85,8 +85,17 @@ class Head {
     return load_number<Real>(p_.sinks, p_.sinks.row(p_.sinks_for(batch_), 0, head_of(row)));
   }
 
+  /// 1 if the call has no such tensor.
+  [[nodiscard]] double descale_in(const core::Operand& descales) const {
+    if (!descales.present) return 1;
+    return load_number<Real>(descales, descales.row(p_.sinks_for(batch_), 0, kv_head_));
+  }
+
   [[nodiscard]] std::byte* key(const core::Operand& tensor, int32_t index) const {
-    return tensor.row(batch_, sequence_.columns.first + index, kv_head_);
+    if (!p_.page_table.present)
+      return tensor.row(batch_, sequence_.columns.first + index, kv_head_);
+    return tensor.row({}, 0, kv_head_) +
+           p_.paged_offset(tensor, batch_, index) * size_of(tensor.dtype);
   }
 
   /// Calls visit(panel, index) for the rows from `first` to `end`.

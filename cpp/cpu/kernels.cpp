@@ -47,6 +47,7 @@ constexpr core::Kernel forward_row(int rows, double speed) {
           .packs_heads = true,
           .speed = speed,
           .general = true,
+          .takes_pages = true,
           .launch = Forward<Real, kFewRows>::launch};
 }
 

@@ -66,6 +66,35 @@ struct Float16 {
   }
 };
 
+/// e4m3. It has no infinity, so narrowing saturates.
+template <class Real>
+struct Float8 {
+  using Stored = Vector<uint8_t, Real>;
+  using Words = Vector<uint32_t, Real>;
+  using Floats = Vector<float, Real>;
+  static constexpr uint32_t kRebias = (127 - 7) << 23;
+
+  ANYATTN_INLINE static Vector<Real> widen(Stored x) {
+    const auto byte = __builtin_convertvector(x, Words);
+    const Words size = byte & 0x7f, normal = (size << 20) + kRebias;
+    const auto subnormal = bits_as<Words>(
+        __builtin_convertvector(bits_as<Vector<int32_t, Real>>(size), Floats) * 0x1p-9F);
+    const Words number = size < 0x08 ? subnormal : normal;
+    return Native<float, Real>::widen(
+        bits_as<Floats>((size == 0x7f ? 0x7fc00000 : number) | (byte ^ size) << 24));
+  }
+  ANYATTN_INLINE static Stored narrow(Vector<Real> x) {
+    const Words bits = bits_as<Words>(Native<float, Real>::narrow(x)), size = bits & 0x7fffffff;
+    const Words normal =
+        lesser((size - kRebias + 0x7ffff + (size >> 20 & 1)) >> 20, Words{} + 0x7e);
+    // The last place of 2^14 is that of a subnormal, so the addition does the rounding.
+    const Words subnormal = bits_as<Words>(bits_as<Floats>(size) + 0x1p14F) & 0xf;
+    const Words number = size < kRebias + (1 << 23) ? subnormal : normal;
+    return __builtin_convertvector((size > 0x7f800000 ? 0x7f : number) | (bits ^ size) >> 24,
+                                   Stored);
+  }
+};
+
 /// Calls `use` with the format of `dtype`.
 template <class Real, class Use>
 ANYATTN_INLINE void with_format(core::DType dtype, Use use) {
@@ -73,6 +102,7 @@ ANYATTN_INLINE void with_format(core::DType dtype, Use use) {
   if (dtype == core::DType::kBFloat16) return use(BFloat16<Real>{});
   if (dtype == core::DType::kFloat16) return use(Float16<Real>{});
   if (dtype == core::DType::kFloat64) return use(Native<double, Real>{});
+  if (dtype == core::DType::kFloat8) return use(Float8<Real>{});
   use(Native<uint8_t, Real>{});  // bool
 }
 

@@ -56,7 +56,9 @@ class BiasedSoftmax {
     sum_[0] += sums[0], sum_[1] += sums[1];
   }
 
-  ANYATTN_DEVICE RowTotals finish() const { return RowTotals::of(sum_, reference_, 1); }
+  ANYATTN_DEVICE RowTotals finish() const {
+    return RowTotals::of(partials_of(reference_, sum_), 1);
+  }
 
  private:
   // Of one lane. bfloat16 has float32's range, and leaves the values most of it.

@@ -33,27 +33,39 @@ ANYATTN_DEVICE void scale_and_mask(tile::Accumulator<kKeys>& scores, const Work&
       .apply(scores, -INFINITY);
 }
 
-/// Turns the sums of weighted values into these queries' out, and returns their lse.
-template <int kColumns>
+/// Turns the sums of weighted values into out, and returns lse. Of the `rows`, only the first
+/// `live` are not padding. If there are sinks, `sink_of(half)` gives them.
+template <int kColumns, class SinkOf>
 ANYATTN_DEVICE tile::PerRow normalise(tile::Accumulator<kColumns>& out, RowTotals totals,
-                                      float gain, const Work& work, Span queries,
-                                      const core::Problem& p) {
-  float sink = -INFINITY;
-  if (p.sinks.present) {
-    sink = real_of(p.sinks, p.sinks_for(work.batch()), work.row_head);
-    totals.add_sink(sink);
+                                      float gain, int rows, int live, bool has_sinks,
+                                      SinkOf sink_of) {
+  tile::PerRow sinks{-INFINITY, -INFINITY};
+  if (has_sinks) {
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) sinks[half] = sink_of(half);
+    totals.add_sink(sinks);
   }
 #pragma unroll
   for (float& inverse : totals.inverse) inverse *= gain;
   out.scale_rows(totals.inverse);
-  if (const int live = work.band.rows().end - queries.begin; ptx::uniform(live < queries.size())) {
+  if (ptx::uniform(live < rows)) {
     out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
-      if (tile::row_of(half) >= live) totals.lse[half] = sink;
+      if (tile::row_of(half) >= live) totals.lse[half] = sinks[half];
     }
   }
   return totals.lse;
+}
+
+/// The same for some queries of one head.
+template <int kColumns>
+ANYATTN_DEVICE tile::PerRow normalise(tile::Accumulator<kColumns>& out, RowTotals totals,
+                                      float gain, const Work& work, Span queries,
+                                      const core::Problem& p) {
+  return normalise(out, totals, gain, queries.size(), work.band.rows().end - queries.begin,
+                   p.sinks.present,
+                   [&](int) { return real_of(p.sinks, p.sinks_for(work.batch()), work.row_head); });
 }
 
 }  // namespace anyattn::attention

@@ -32,6 +32,8 @@ struct PlainScores {
   ANYATTN_DEVICE static void complete(Work&, const core::Problem&) {}
   ANYATTN_DEVICE static int gap_below(int, const Work&, const core::Problem&) { return 0; }
   ANYATTN_DEVICE static bool has_gaps(const core::Problem&) { return false; }
+  ANYATTN_DEVICE static auto scale_of(const Work&, auto calls) { return calls; }
+  ANYATTN_DEVICE static float gain_of(const Work&, const Params&) { return 1; }
 
   template <class... Arguments>
   ANYATTN_DEVICE explicit PlainScores(const Arguments&...) {}
@@ -63,6 +65,12 @@ struct Terms {
     if (p.alibi_slopes.present) into_alibi = narrowed(std::exchange(scale, 1));
   }
 };
+
+/// The quick one is as accurate as 16 bits need.
+template <class T>
+ANYATTN_DEVICE float tanh_for(float x) {
+  return sizeof(T) == sizeof(float) ? tanhf(x) : ptx::tanh(x);
+}
 
 template <class T, core::Side kSide, int kRows, int kColumns, class Bias>
 class GeneralScores {
@@ -133,8 +141,7 @@ class GeneralScores {
       // The bias comes after the cap, so its gradient does not pass through it.
       const float bend = !kOfKeys && p_.dbias.present ? 0 : 1;
       scores.transform([&](float x, int half, int n) {
-        const float t = sizeof(T) == sizeof(float) ? tanhf(x * terms_.into_cap)
-                                                   : ptx::tanh(x * terms_.into_cap);
+        const float t = tanh_for<T>(x * terms_.into_cap);
         ((slopes.at(half, n) *= fmaf(-bend * t, t, 1)), ...);
         return t;
       });

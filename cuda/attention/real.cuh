@@ -1,7 +1,6 @@
 // Numbers of any float type.
 #pragma once
 
-#include <algorithm>
 #include <cfloat>
 #include <cstdint>
 #include <type_traits>
@@ -12,13 +11,14 @@
 namespace anyattn::attention {
 
 /// The nearest finite float.
-inline float narrowed(double x) {
-  return static_cast<float>(std::clamp<double>(x, -FLT_MAX, FLT_MAX));
+ANYATTN_INLINE float narrowed(double x) {
+  return static_cast<float>(core::clamp<double>(x, -FLT_MAX, FLT_MAX));
 }
 
 template <class T>
 inline constexpr core::DType kDTypeOf = std::is_same_v<T, bf16>   ? core::DType::kBFloat16
                                         : std::is_same_v<T, fp16> ? core::DType::kFloat16
+                                        : std::is_same_v<T, fp8>  ? core::DType::kFloat8
                                                                   : core::DType::kFloat32;
 
 /// Returns use(T{}), where T is the float type `dtype`.
@@ -28,6 +28,15 @@ __host__ __device__ __forceinline__ auto with_type(core::DType dtype, Use use) {
   if (dtype == core::DType::kBFloat16) return use(bf16{});
   if (dtype == core::DType::kFloat16) return use(fp16{});
   if (dtype == core::DType::kFloat64) return use(double{});
+  return use(float{});
+}
+
+/// The same for a type that q can have on a GPU.
+#pragma nv_exec_check_disable
+template <class Use>
+__host__ __device__ __forceinline__ auto with_input_type(core::DType dtype, Use use) {
+  if (dtype == core::DType::kBFloat16) return use(bf16{});
+  if (dtype == core::DType::kFloat16) return use(fp16{});
   return use(float{});
 }
 

@@ -20,36 +20,55 @@ struct Scale {
   float log2;   ///< Turns a score into a base-2 exponent
   float early;  ///< Multiplies the scores before they are masked. 1 for any usual scale.
 
-  static Scale of(double scale) {
+  ANYATTN_INLINE static Scale of(double scale) {
     constexpr double kLog2e = std::numbers::log2e;
     if (core::Problem::is_usual(scale)) return {static_cast<float>(scale * kLog2e), 1};
     return {kLog2e, narrowed(scale)};
   }
 };
 
+/// A softmax over some of a row's keys: the sum of its weights, 2^(scale * (score - reference)).
+struct alignas(8) Partial {
+  float reference = -INFINITY, sum = 0;
+
+  /// What its weights must be multiplied by, to have a reference that is no lower.
+  ANYATTN_DEVICE float factor_for(float higher, float scale) const {
+    return reference == -INFINITY ? 0 : ptx::exp2((reference - higher) * scale);
+  }
+};
+using Partials = std::array<Partial, tile::kHalves>;
+
+/// From the sums of each lane's weights.
+ANYATTN_DEVICE Partials partials_of(tile::PerRow references, tile::PerRow sums) {
+  Partials partials;
+#pragma unroll
+  for (int half = 0; half < tile::kHalves; ++half)
+    partials[half] = {references[half], tile::row_sum(sums[half])};
+  return partials;
+}
+
 /// What a row's output must be multiplied by, and the row's log-sum-exp.
 struct RowTotals {
   tile::PerRow inverse;
   tile::PerRow lse;
 
-  /// From the sums of each lane's weights, 2^(scale * (score - reference)).
-  ANYATTN_DEVICE static RowTotals of(tile::PerRow sums, tile::PerRow references, float scale) {
+  ANYATTN_DEVICE static RowTotals of(const Partials& whole, float scale) {
     constexpr float kLn2 = std::numbers::ln2_v<float>;
     RowTotals totals;
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
-      const float sum = tile::row_sum(sums[half]);
+      const auto [reference, sum] = whole[half];
       totals.inverse[half] = sum == 0 ? 0 : __fdividef(1, sum);
-      totals.lse[half] = fmaf(references[half], scale * kLn2, __log2f(sum) * kLn2);
+      totals.lse[half] = fmaf(reference, scale * kLn2, __log2f(sum) * kLn2);
     }
     return totals;
   }
 
   /// Counts one more logit, whose value is zero.
-  ANYATTN_DEVICE void add_sink(float sink) {
+  ANYATTN_DEVICE void add_sink(tile::PerRow sinks) {
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
-      const float top = fmaxf(lse[half], sink);
+      const float sink = sinks[half], top = fmaxf(lse[half], sink);
       if (top == -INFINITY) continue;
       const float keys = __expf(lse[half] - top), total = keys + __expf(sink - top);
       inverse[half] *= __fdividef(keys, total);
@@ -106,8 +125,10 @@ class OnlineSoftmax {
     sum_[0] += sums[0], sum_[1] += sums[1];
   }
 
+  ANYATTN_DEVICE Partials partials() const { return partials_of(reference_, sum_); }
+
   /// A row that saw no key gets 0 and -inf.
-  ANYATTN_DEVICE RowTotals finish() const { return RowTotals::of(sum_, reference_, scale_); }
+  ANYATTN_DEVICE RowTotals finish() const { return RowTotals::of(partials(), scale_); }
 
  private:
   static constexpr float kLargestOffset = 0x1p14f;

@@ -10,10 +10,15 @@
 
 namespace anyattn::attention {
 
-/// Up to 16 tokens of one head.
-struct Rows {
+ANYATTN_DEVICE int64_t offset_of_row(const core::Operand& tensor, const tile::Corner& at, int row) {
+  return tensor.offset(at.batch, int64_t{at.token} + row, at.head);
+}
+
+/// Up to 16 rows. `Where` has their number, `rows`, and an `offset_of_row`.
+template <class Where>
+struct RowsAt {
   const core::Operand& tensor;
-  tile::Corner at;
+  Where at;
   int first_column = 0;  ///< Even
 
   /// Writes, or adds, to a tensor of T or float32.
@@ -68,13 +73,21 @@ struct Rows {
     });
   }
 
+  /// Overwrites such rows.
+  template <int kColumns>
+  ANYATTN_DEVICE void set(const tile::Accumulator<kColumns>& values, int columns) const {
+    for_each_pair<float>(values, columns, [](float* to, float first, float second) {
+      *reinterpret_cast<float2*>(to) = {first, second};
+    });
+  }
+
   /// Writes one float a row.
   ANYATTN_DEVICE void store(tile::PerRow values) const {
     const int half = tile::quad_lane();
     if (half < tile::kHalves && has(half)) *start<float>(half) = half == 0 ? values[0] : values[1];
   }
 
-  /// The same from one lane of each quad.
+  /// The same for tokens of one head, from one lane of each quad.
   ANYATTN_DEVICE void store_both(tile::PerRow values) const {
     float* first = start<float>(0);
     if (has(0)) *first = values[0];
@@ -89,7 +102,7 @@ struct Rows {
 
   template <class Element>
   ANYATTN_DEVICE Element* start(int half) const {
-    return tensor.row_of<Element>(at.batch, int64_t{at.token} + tile::row_of(half), at.head) +
+    return reinterpret_cast<Element*>(tensor.data) + offset_of_row(tensor, at, tile::row_of(half)) +
            first_column * tensor.strides.column;
   }
 
@@ -107,5 +120,8 @@ struct Rows {
     }
   }
 };
+
+/// Tokens of one head.
+using Rows = RowsAt<tile::Corner>;
 
 }  // namespace anyattn::attention

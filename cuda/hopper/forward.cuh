@@ -14,8 +14,8 @@ namespace anyattn::hopper {
 
 /// The loader thread. Blocks go from last to first, which puts a causal tile's diagonal, and with
 /// it the largest scores of most models, in the block that sets the softmax's reference.
-template <class T, ForwardShape kShape>
-ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
+template <class Element, ForwardShape kShape>
+ANYATTN_DEVICE void Forward<Element, kShape>::load(const Params& p, Shared& shared) {
   tile::Ring works(shared.work, shared.work_barriers);
   tile::Ring keys(shared.k, shared.k_barriers);
   tile::Ring values(shared.v, shared.v_barriers);
@@ -32,6 +32,14 @@ ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
     const attention::Blocks<kColumns> blocks{work.columns};
     tile::Corner at =
         work.corner_of_columns(blocks.start_of(blocks.count() - 1), work.column_heads.begin);
+    const auto in_cache = [&](tile::Corner corner) {
+      if (!p.problem.page_table.present) return corner;
+      corner.batch = {0, p.problem.page_of(corner.batch, corner.token)};
+      corner.token = corner.token % p.problem.pages.by_size;
+      return corner;
+    };
+    int key = at.token;
+    at = in_cache(at);
     keys.push(p.k, at);  // before Q, whose buffers may still be in use
 #pragma unroll 1
     for (int group = 0; group < kGroups; ++group) {
@@ -43,7 +51,8 @@ ANYATTN_DEVICE void Forward<T, kShape>::load(const Params& p, Shared& shared) {
     for (int block = blocks.count() - 1;;) {
       const int step = 1 + Policy::gap_below(block, work, p.problem);
       if ((block -= step) < 0) break;
-      const tile::Corner next{at.batch, at.token - step * kColumns, at.head, kColumns};
+      key -= step * kColumns;
+      const tile::Corner next = in_cache({work.batch(), key, at.head, kColumns});
       keys.push(p.k, next);  // in the order in which their slots come free
       values.push(p.v, at);
       at = next;
@@ -79,7 +88,7 @@ class ForwardWarp {
   ANYATTN_DEVICE void run() {
     while (!ptx::uniform(works_.wait().rows.empty())) {
       const Work& work = works_.front();
-      Softmax softmax(p_.scale.log2);
+      Softmax softmax(scale(work).log2);
       Output out{};
       if (!ptx::uniform(work.columns.empty())) sweep(work, softmax, out);
       store(work, softmax.finish(), out);
@@ -91,6 +100,9 @@ class ForwardWarp {
 
  private:
   ANYATTN_DEVICE int group() const { return warp_ / tile::kGroupWarps; }
+  ANYATTN_DEVICE attention::Scale scale(const Work& work) const {
+    return Policy::scale_of(work, p_.scale);
+  }
 
   /// Goes through the tile's blocks, and attends to those that this warpgroup sees.
   ANYATTN_DEVICE void sweep(const Work& work, Softmax& softmax, Output& out) {
@@ -101,7 +113,7 @@ class ForwardWarp {
     if (Policy::kGeneral && p_.problem.bias.present) own_.box.drain();
     Policy policy(p_.problem, p_.policy, work, live_rows(work), mine.end - 1, own_.policy);
     if constexpr (Config::kQInRegisters) {
-      tile::Fragment<T, Config::kDim> q;
+      tile::Fragment<typename Config::QTile::T, Config::kDim> q;
       queries_.wait().read(warp_ % tile::kGroupWarps * tile::kWarpRows, q);
       attend(work, mine, q, policy, softmax, out);
     } else {
@@ -126,7 +138,7 @@ class ForwardWarp {
     Scores scores;
     typename Softmax::Weights weights;
     const Span ready = attention::ready_blocks<Config::kColumns, Policy::kGeneral>(
-        work, live_rows(work), p_.scale);
+        work, live_rows(work), scale(work));
     int block = blocks.end - 1, gap;
     // Q in registers goes back only after a product has used it. Sooner, the arrival could overtake
     // the reads, and TMA overwrite what they had yet to fetch.
@@ -135,7 +147,8 @@ class ForwardWarp {
       if (Config::kQInRegisters ? first : block - gap == blocks.begin) queries_.release();
     };
     const auto hide = [&] {
-      if (!ready.contains(block)) attention::scale_and_mask(scores, work, warp_, block, p_.scale);
+      if (!ready.contains(block))
+        attention::scale_and_mask(scores, work, warp_, block, scale(work));
       policy.with_mask([&](const auto& mask) { mask.apply(scores, -INFINITY); });
     };
 
@@ -182,7 +195,8 @@ class ForwardWarp {
     const core::Problem& problem = p_.problem;
     const Span mine = work.share(warp_, tile::kWarpRows);
     if (ptx::uniform(mine.empty())) return;
-    const tile::PerRow lse = attention::normalise(out, totals, p_.policy.gain, work, mine, problem);
+    const tile::PerRow lse =
+        attention::normalise(out, totals, Policy::gain_of(work, p_.policy), work, mine, problem);
     const tile::Corner at = work.corner_of_results(mine);
     p_.out.template store<core::Pass::kForward>(out, problem.out, problem.value_dim, at, own_.box);
     if (problem.lse.present) attention::Rows{problem.lse, at}.store(lse);
@@ -198,8 +212,8 @@ class ForwardWarp {
   tile::Turns<Config::kGroups> turns_;
 };
 
-template <class T, ForwardShape kShape>
-ANYATTN_DEVICE void Forward<T, kShape>::compute(const Params& p, Shared& shared, int warp) {
+template <class Element, ForwardShape kShape>
+ANYATTN_DEVICE void Forward<Element, kShape>::compute(const Params& p, Shared& shared, int warp) {
   ForwardWarp<Forward>(p, shared, warp).run();
 }
 

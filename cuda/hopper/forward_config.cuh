@@ -1,7 +1,7 @@
 // How a forward kernel spends its registers and shared memory, and what it is launched with.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/descales.cuh"
 #include "hopper/sweep.cuh"
 
 namespace anyattn::hopper {
@@ -17,9 +17,12 @@ struct ForwardShape {
   Scoring scoring = kPlain;
 };
 
+/// With float8 elements, only Q K^T is in float8. Weights that had 4 bits, and sums that the tensor
+/// cores kept to 14, would make the error grow with the length. So V is widened beforehand.
 template <class Element, ForwardShape kShape>
 struct Forward {
-  using T = Element;
+  static constexpr bool kFloat8 = std::is_same_v<Element, fp8>;
+  using T = std::conditional_t<kFloat8, bf16, Element>;
   static constexpr core::Side kSide = core::Side::kQueries;
   static constexpr int kDim = kShape.dim, kValueDim = kShape.value_dim;
   static constexpr int kGroups = kShape.groups, kMathWarps = kGroups * tile::kGroupWarps;
@@ -28,12 +31,13 @@ struct Forward {
   static constexpr bool kQInRegisters = kShape.q_in_registers;
 
   using Registers = tile::RegisterSplit<kGroups>;
-  using QTile = tile::SharedTile<T, tile::kGroupRows, kDim>;
-  using KTile = tile::SharedTile<T, kColumns, kDim>;
+  using QTile = tile::SharedTile<Element, tile::kGroupRows, kDim>;
+  using KTile = tile::SharedTile<Element, kColumns, kDim>;
   using VTile = tile::SharedTile<T, kColumns, kValueDim>;
   using Outbox = tile::Outbox<T, VTile::kPanelColumns, kShape.out_slots>;
-  using Policy = PolicyFor<kShape.scoring, T, kSide, kRows, kColumns,
-                           attention::BiasInbox<T, kSide, kColumns>>;
+  using Policy = attention::WithDescales<PolicyFor<kShape.scoring, T, kSide, kRows, kColumns,
+                                                   attention::BiasInbox<T, kSide, kColumns>>,
+                                         kFloat8>;
   using Work = typename Policy::Work;
   static constexpr bool kGeneralScores = Policy::kGeneral;
 

@@ -9,10 +9,13 @@ namespace anyattn::hopper {
 template <class T, ForwardShape kShape>
 constexpr core::Kernel forward_row(double speed = 1) {
   using Config = Forward<T, kShape>;
-  core::Kernel row =
-      table_row<Config>(Config::Policy::kGeneral ? "hopper_forward_general" : "hopper_forward",
-                        portable::launch_forward<Config>);
+  const char* family = Config::kFloat8          ? "hopper_forward_float8"
+                       : Config::kGeneralScores ? "hopper_forward_general"
+                                                : "hopper_forward";
+  core::Kernel row = table_row<Config>(family, portable::launch_forward<Config>);
+  if (Config::kFloat8) row.float8 = core::Float8::kQueriesAndKeys;
   row.speed = speed;
+  row.takes_pages = true;
   return row;
 }
 
@@ -35,6 +38,14 @@ constexpr core::Kernel kForwardKernels[] = {
     forward_row<T, ForwardShape{160, 160,     2,  96,     2, 1,  2, false}>(),
     forward_row<T, ForwardShape{192, 192,     2,  96,     2, 1,  2, false}>(),
     forward_row<T, ForwardShape{256, 256,     2,  64,     2, 1,  2, false}>(),
+};
+
+template <class T>
+constexpr core::Kernel kFloat8Kernels[] = {
+    forward_row<T, ForwardShape{ 64,  64,     3, 128,     4, 2,  1, false}>(),
+    forward_row<T, ForwardShape{128, 128,     3,  80,     4, 2,  1, false}>(),
+    forward_row<T, ForwardShape{128, 128,     2, 128,     2, 2,  2, false}>(0.92),
+    forward_row<T, ForwardShape{256, 256,     2,  96,     2, 1,  2, false}>(),
 };
 
 template <class T>

@@ -7,6 +7,7 @@ namespace anyattn::hopper {
 
 extern const core::KernelList forward_bf16;
 extern const core::KernelList forward_fp16;
+extern const core::KernelList forward_float8;
 extern const core::KernelList backward_bf16;
 extern const core::KernelList backward_fp16;
 extern const core::KernelList strips_bf16;

@@ -67,7 +67,7 @@ class BackwardBlock : public Block<Config> {
     for (int i = 0; i < kStack; ++i) {
       const auto statistics = [&] {
         if constexpr (Config::kOfKeys) {
-          return attention::ColumnStatistics{of_queries + Config::member() * kWarpColumns};
+          return attention::ColumnStatistics{of_queries + Config::first_column()};
         } else {
           return attention::RowStatistics(of_queries + first_row() + i * tile::kWarpRows);
         }
@@ -106,7 +106,7 @@ class BackwardBlock : public Block<Config> {
     constexpr bool kOneBuffer = Config::kFeeding == Feeding::kSingle;
 #pragma unroll
     for (int i = 0; i < kStack; ++i) {
-      const int row = first_row() + i * tile::kWarpRows, column = Config::member() * kWarpColumns;
+      const int row = first_row() + i * tile::kWarpRows, column = Config::first_column();
       tile::write(shared_.slopes, row, column, ds[i]);
       if constexpr (Config::kTeam > 1) tile::write(shared_.weights, row, column, p[i]);
     }

@@ -97,9 +97,12 @@ class Block {
     for (const Part part : {kScored, kPaired}) {
       job.rows[part] = attention::tensor_of(problem, Config::kOfKeys, part)
                            .template row_of<const T>(work.batch(), work.first_row, work.row_head);
-      job.columns[part] =
-          attention::tensor_of(problem, !Config::kOfKeys, part)
-              .template row_of<const T>(work.batch(), work.first_column, column_head);
+      const core::Operand& columns = attention::tensor_of(problem, !Config::kOfKeys, part);
+      if (Config::kTakesPages && problem.page_table.present) {  // which may be float8
+        job.columns[part] = columns.row({}, 0, column_head);
+      } else {
+        job.columns[part] = columns.row_of<const T>(work.batch(), work.first_column, column_head);
+      }
     }
     if constexpr (!Config::kForward) {
       job.statistics =

@@ -9,10 +9,9 @@
 #include <type_traits>
 
 #include "attention/bias_gradient.cuh"
+#include "attention/descales.cuh"
 #include "attention/gradient.cuh"
 #include "attention/parts.cuh"
-#include "attention/policy.cuh"
-#include "attention/softmax.cuh"
 #include "attention/sums.cuh"
 #include "tile/products.cuh"
 #include "tile/swizzled.cuh"
@@ -42,6 +41,7 @@ struct Shape {
   int team = 1;
   int slice = 0;   ///< Of the head, if not all of it
   int result = 0;  ///< Likewise: what a block computes. Others recompute its scores for the rest.
+  int ahead = 1;   ///< With kDouble, the blocks in flight. More need a sweep that skips none.
 };
 
 /// The forward pass, in the terms of attention::Computing.
@@ -50,31 +50,60 @@ struct Attending {
   static constexpr core::Side kSide = core::Side::kQueries;
 };
 
+/// The same for few queries. A team's warps then each attend to their own columns, and pool their
+/// results at the end. If those are too wide for that, each makes all the scores and part of them.
+struct Decoding : Attending {};
+
+/// v is the start of k, and is not copied again.
+struct Latent : Decoding {};
+
 template <bool kExists, class Member>
 using If = std::conditional_t<kExists, Member, std::byte>;
+
+/// Whether each Part of a paged cache can be copied as it lies, in pieces of 16 bytes. Any other
+/// tensor is first made so.
+template <class Stored>
+struct InPieces {
+  bool parts[2];
+
+  explicit InPieces(const core::Problem& p) {
+    const bool as_stored = p.k.dtype == attention::kDTypeOf<Stored>;
+    parts[Part::kScored] = as_stored && p.k.is_in_pieces(p.dim);
+    parts[Part::kPaired] = as_stored && p.v.is_in_pieces(p.value_dim);
+  }
+};
 
 template <class Element, int kHeadDim, class Results, Shape kShape, Scoring kScoring>
 struct Sweep : Results {
   using T = Element;
+  using Stored = T;  ///< What the columns are copied as
   using Results::kOfKeys, Results::kSlopes, Results::kValues, Results::kAddsDq, Results::kSide;
-  static constexpr bool kForward = std::is_same_v<Results, Attending>;
+  static constexpr bool kForward = std::is_base_of_v<Attending, Results>;
+  static constexpr bool kDecodes = std::is_base_of_v<Decoding, Results>;
   static constexpr bool kGeneral = kScoring == attention::kGeneral;
   static constexpr Feeding kFeeding = kShape.feeding;
+  static constexpr int kAhead = kShape.ahead;
   static constexpr int kWarps = kShape.warps, kThreads = kWarps * ptx::kLanes;
   static constexpr int kStack = kShape.stack, kTeam = kShape.team, kResidents = kShape.residents;
   static constexpr int kWarpRows = kStack * tile::kWarpRows, kRows = kWarps / kTeam * kWarpRows;
-  static constexpr int kColumns = kShape.columns, kWarpColumns = kColumns / kTeam;
   static constexpr int kDim = kHeadDim, kSlice = kShape.slice > 0 ? kShape.slice : kDim;
   static constexpr int kResult = kShape.result > 0 ? kShape.result : kDim;
-  static constexpr int kWarpResult = kResult / kTeam;
+  static constexpr bool kPools = kDecodes && kTeam > 1 && kResult <= 256;
+  static constexpr int kColumns = kShape.columns;
+  static constexpr int kWarpColumns = kDecodes && !kPools ? kColumns : kColumns / kTeam;
+  static constexpr int kWarpResult = kPools ? kResult : kResult / kTeam;
   static constexpr bool kMakesDbias = kGeneral && !kForward && !kOfKeys;
+  static constexpr bool kTakesPages = kDecodes || (kGeneral && kForward);
+  static constexpr bool kValuesInKeys = std::is_same_v<Results, Latent>;
   static constexpr attention::SumOrder kSumOrder = attention::SumOrder::kByValue;
   static_assert(!kGeneral || (kStack == 1 && kTeam == 1));
-  static_assert(kTeam == 1 || kAddsDq);
+  static_assert(kAhead == 1 || kDecodes);
+  static_assert(kTeam == 1 || kAddsDq || kDecodes);
 
   using Bias =
       std::conditional_t<kAddsDq, attention::NoBias, attention::BiasInbox<T, kSide, kColumns>>;
-  using Policy = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
+  using Terms = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
+  using Policy = std::conditional_t<kForward, attention::WithDescales<Terms>, Terms>;
   using Work = typename Policy::Work;
   using Queue = std::conditional_t<kMakesDbias, attention::ChainQueue<kRows>,
                                    attention::WorkQueue<kSide, kRows>>;
@@ -86,8 +115,9 @@ struct Sweep : Results {
   struct Job {
     Work work;
     Span seen;  ///< The work's columns that are not padding
-    /// The first token of the sequence, in each Part.
-    const T *rows[2], *columns[2];
+    /// The first token of the sequence, or of a paged cache, in each Part.
+    const T* rows[2];
+    const void* columns[2];
     const attention::Statistics* statistics;
     attention::SumPiece* dq;  ///< That of the first block
     bool last;                ///< Of the block's sources
@@ -102,6 +132,7 @@ struct Sweep : Results {
     float scale = attention::narrowed(problem.scale);
     float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
     tile::Multiplier<T> multiplier{problem.tf32};
+    InPieces<T> in_pieces{problem};
 
     explicit Params(const core::Launch& launch)
         : problem(launch.problem), queue(launch), dbias(launch) {}
@@ -110,6 +141,9 @@ struct Sweep : Results {
   /// This warp's first row, in sixteens, and its place in its team.
   ANYATTN_DEVICE static int first_share() { return threadIdx.x / ptx::kLanes / kTeam * kStack; }
   ANYATTN_DEVICE static int member() { return threadIdx.x / ptx::kLanes % kTeam; }
+  ANYATTN_DEVICE static int first_column() {
+    return kWarpColumns < kColumns ? member() * kWarpColumns : 0;
+  }
   /// The first of the head's elements that this block computes.
   ANYATTN_DEVICE static int first_result() { return kResult < kDim ? blockIdx.y * kResult : 0; }
 

@@ -53,11 +53,22 @@ class Copies {
          first);
   }
   ANYATTN_DEVICE void copy_rows(HeldRows& to) const {
-    copy_rows(to.scored, kScored);
+    if constexpr (Config::kDecodes) {
+      const auto offset_of = [&](int row) { return offset_of_row(p_.problem.q, job_.packed, row); };
+      tile::start_gather<Config::kThreads>(
+          to.scored, job_.rows[kScored], offset_of, {0, job_.live_rows}, p_.problem.dim, true,
+          [&](int64_t row, int i) { return job_.rows[kScored][row + i]; });
+    } else {
+      copy_rows(to.scored, kScored);
+    }
     if constexpr (Config::kSlopes) copy_rows(to.paired, kPaired);
   }
   ANYATTN_DEVICE void copy_columns(auto& to, Part part, int block, int first = 0) const {
-    copy(to, part, !Config::kOfKeys, job_.columns[part], start_of(block), job_.seen, first);
+    if constexpr (Config::kTakesPages) {
+      if (p_.problem.page_table.present) return gather(to, part, start_of(block), first);
+    }
+    copy(to, part, !Config::kOfKeys, columns_as<typename Config::Stored>(part), start_of(block),
+         job_.seen, first);
   }
 
   /// Each does nothing unless those are the backward pass's queries.
@@ -76,7 +87,7 @@ class Copies {
 
   /// After this, what was copied can be read, and what was read can be overwritten.
   ANYATTN_DEVICE static void await_copies() {
-    ptx::wait_for_committed();
+    ptx::wait_for_committed<Config::kAhead - 1>();
     __syncthreads();
   }
 
@@ -89,8 +100,13 @@ class Copies {
     return attention::Blocks<Config::kColumns>{job_.work.columns}.start_of(block);
   }
 
-  ANYATTN_DEVICE void copy(auto& to, Part part, bool keys, const typename Config::T* sequence,
-                           int start, Span live, int first) const {
+  template <class Element>
+  ANYATTN_DEVICE const Element* columns_as(Part part) const {
+    return static_cast<const Element*>(job_.columns[part]);
+  }
+
+  ANYATTN_DEVICE void copy(auto& to, Part part, bool keys, const auto* sequence, int start,
+                           Span live, int first) const {
     const int64_t stride = attention::tensor_of(p_.problem, keys, part).strides.token;
     // Where registers are short, a shuffle stops ptxas from working out each copy's offsets before
     // the sweep, and then spilling them.
@@ -100,17 +116,43 @@ class Copies {
                                        attention::width_of(p_.problem, part) - first, thread);
   }
 
+  ANYATTN_DEVICE void gather(auto& to, Part part, int start, int first) const {
+    const core::Operand& cache = attention::tensor_of(p_.problem, true, part);
+    const auto offset_of = [&](int row) {
+      return p_.problem.paged_offset(cache, job_.work.batch(), start + row);
+    };
+    using Stored = typename Config::Stored;
+    const auto read = [&](int64_t row, int column) {
+      const int64_t at = row + (first + column) * cache.strides.column;
+      if constexpr (!Config::kDecodes && sizeof(Stored) == 2) {
+        if (cache.dtype == core::DType::kFloat8) {
+          const uint32_t pair = ptx::widen<Stored>(columns_as<uint8_t>(part)[at]);
+          return Stored{reinterpret_cast<const Stored&>(pair)};
+        }
+      }
+      return columns_as<Stored>(part)[at];
+    };
+    tile::start_gather<Config::kThreads>(to, columns_as<Stored>(part) + first, offset_of,
+                                         {job_.seen.begin - start, job_.seen.end - start},
+                                         attention::width_of(p_.problem, part) - first,
+                                         p_.in_pieces.parts[part], read);
+  }
+
   const typename Config::Job& job_;
 };
 
-/// Both of a block's tensors come together, and stay while all its products use them.
+/// Both of a block's tensors come together, and stay while all its products use them. If they come
+/// as float8, the products use a widened copy.
 template <class Config>
 class WholeFeed : Copies<Config> {
   using Base = Copies<Config>;
-  static constexpr int kStages = Config::kFeeding == Feeding::kDouble ? 2 : 1;
+  static constexpr int kStages = Config::kFeeding == Feeding::kDouble ? 1 + Config::kAhead : 1;
+  static constexpr bool kWidens = !std::is_same_v<typename Config::Stored, typename Config::T>;
 
+  template <class Element>
   struct Stage {
-    typename Base::template Tile<Config::kColumns, Config::kDim> scored, paired;
+    tile::Swizzled<Element, Config::kColumns, Config::kDim> scored;
+    If<!Config::kValuesInKeys, tile::Swizzled<Element, Config::kColumns, Config::kResult>> paired;
   };
   static_assert(Config::kTeam == 1 || std::has_single_bit(unsigned{Config::kWarpResult}),
                 "a cursor's steps need bits of their own");
@@ -118,7 +160,8 @@ class WholeFeed : Copies<Config> {
  public:
   struct Memory {
     typename Base::HeldRows rows;
-    Stage stages[kStages];
+    Stage<typename Config::Stored> stages[kStages];
+    If<kWidens, Stage<typename Config::T>> widened;
     typename Base::Statistics statistics[Config::kOfKeys ? kStages : 1];
   };
 
@@ -126,29 +169,36 @@ class WholeFeed : Copies<Config> {
       : Base(copies), memory_(memory) {
     this->copy_rows(memory.rows);
     this->copy_row_statistics(memory.statistics[0]);
-    fetch(first_block, 0);
+#pragma unroll 1
+    for (int i = 0; i < Config::kAhead; ++i) fetch(first_block - i, i);
   }
 
   /// Adds this warp's part of S, and then of dP.
   template <Part kPart>
   ANYATTN_DEVICE void score(typename Config::Scores& scores, Step step) {
     if (kPart == kScored) Base::await_copies();
-    if (kPart == kScored && kStages == 2) fetch(step.next, 1 - stage_);
+    if (kPart == kScored && kStages > 1)
+      fetch(step.next - (Config::kAhead - 1), stage_after(Config::kAhead));
+    if constexpr (kWidens) widen();
     this->p_.multiplier.template add<Config::kDim, Config::kWarpColumns>(
         scores, tile::left_in(Base::template part_of<kPart>(memory_.rows), Base::first_row()),
-        tile::right_in_transposed(columns<kPart>(), Config::member() * Config::kWarpColumns));
+        tile::right_in_transposed(columns<kPart>(), Config::first_column()));
   }
 
   /// Adds `left` times one of the block's tensors.
   template <Part kPart>
   ANYATTN_DEVICE void sum(typename Config::Result& result, const auto& left, Step) const {
-    this->p_.multiplier.template add<Config::kColumns, Config::kWarpResult>(
-        result, left, tile::right_in(columns<kPart>(), Config::member() * Config::kWarpResult));
+    constexpr int kInner = Config::kPools ? Config::kWarpColumns : Config::kColumns;
+    const int share = Config::member() * (Config::kPools ? kInner : Config::kWarpResult);
+    this->p_.multiplier.template add<kInner, Config::kWarpResult>(
+        result, left,
+        Config::kPools ? tile::right_in(columns<kPart>(), 0, share)
+                       : tile::right_in(columns<kPart>(), share));
   }
 
   ANYATTN_DEVICE void release(Step step) {
-    if constexpr (kStages == 2) {
-      stage_ = 1 - stage_;
+    if constexpr (kStages > 1) {
+      stage_ = stage_after(1);
     } else {
       __syncthreads();
       fetch(step.next, 0);
@@ -163,13 +213,30 @@ class WholeFeed : Copies<Config> {
  private:
   template <Part kPart>
   ANYATTN_DEVICE const auto& columns() const {
-    return Base::template part_of<kPart>(memory_.stages[stage_]);
+    constexpr Part kHolder = Config::kValuesInKeys ? kScored : kPart;
+    if constexpr (kWidens) return Base::template part_of<kHolder>(memory_.widened);
+    if constexpr (!kWidens) return Base::template part_of<kHolder>(memory_.stages[stage_]);
+  }
+
+  ANYATTN_DEVICE int stage_after(uint32_t steps) const {
+    return kStages == 2 ? 1 - stage_ : (stage_ + steps) % kStages;
+  }
+
+  ANYATTN_DEVICE void widen() const {
+    tile::widen<Config::kThreads>(memory_.widened.scored, memory_.stages[stage_].scored);
+    if constexpr (!Config::kValuesInKeys)
+      tile::widen<Config::kThreads>(memory_.widened.paired, memory_.stages[stage_].paired);
+    __syncthreads();
   }
 
   ANYATTN_DEVICE void fetch(int block, int stage) const {
-    if (block < 0) return;
+    if (block < 0) {
+      if (Config::kAhead > 1) ptx::commit_copies();  // waits count them
+      return;
+    }
     this->copy_columns(memory_.stages[stage].scored, kScored, block);
-    this->copy_columns(memory_.stages[stage].paired, kPaired, block);
+    if constexpr (!Config::kValuesInKeys)
+      this->copy_columns(memory_.stages[stage].paired, kPaired, block);
     this->copy_column_statistics(memory_.statistics[Config::kOfKeys ? stage : 0], block);
     ptx::commit_copies();
   }

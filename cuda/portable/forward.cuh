@@ -2,8 +2,8 @@
 // the same multiprocessor keeps the tensor cores busy.
 #pragma once
 
+#include <array>
 #include <cmath>
-#include <cuda/std/array>
 #include <utility>
 
 #include "attention/forward.cuh"
@@ -17,7 +17,7 @@ class ForwardBlock : public Block<Config> {
   using Base = Block<Config>;
   using Base::p_, Base::work;
   using Softmax = attention::OnlineSoftmax<T, Config::kColumns>;
-  using Softmaxes = cuda::std::array<Softmax, Config::kStack>;
+  using Softmaxes = std::array<Softmax, Config::kStack>;
 
  public:
   using Base::Base;
@@ -67,8 +67,8 @@ class ForwardBlock : public Block<Config> {
                             tile::Accumulator<Config::kResult>& out) const {
     const core::Problem& problem = p_.problem;
     const int first = Config::first_result();
-    const tile::PerRow lse =
-        attention::normalise(out, totals, p_.policy.gain, work(), Base::share(i), problem);
+    const tile::PerRow lse = attention::normalise(
+        out, totals, Config::Policy::gain_of(work(), p_.policy), work(), Base::share(i), problem);
     Base::rows_of(problem.out, i, first)
         .template write<T>(out, min(Config::kResult, problem.value_dim - first));
     if (problem.lse.present && first == 0) Base::rows_of(problem.lse, i).store(lse);

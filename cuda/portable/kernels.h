@@ -11,8 +11,10 @@ extern const core::KernelList general_bf16;
 extern const core::KernelList general_fp16;
 
 // These also serve Hopper.
-extern const core::KernelList wide_bf16;
-extern const core::KernelList wide_fp16;
+extern const core::KernelList decoding_bf16;
+extern const core::KernelList decoding_fp16;
+extern const core::KernelList common_bf16;
+extern const core::KernelList common_fp16;
 extern const core::KernelList float32;
 
 }  // namespace anyattn::portable

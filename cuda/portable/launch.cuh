@@ -47,7 +47,8 @@ constexpr core::Kernel table_row(std::string_view family, double speed) {
           .shared_bytes = sizeof(Shared<Config>),
           .residents = Config::kResidents,
           .loading = core::Loading::kPieces,
-          .general = Config::kGeneral};
+          .general = Config::kGeneral,
+          .takes_pages = Config::kTakesPages};
 }
 
 template <class T, Scoring kScoring, int kDim, Shape kShape>

@@ -35,9 +35,6 @@ constexpr core::Kernel kPlainKernels[] = {
 
 template <class T>
 constexpr core::Kernel kGeneralKernels[] = {
-    forward<T, kGeneral,  64, S{4, 1, 64, 3, kSliced}>(),
-    forward<T, kGeneral, 128, S{4, 1, 64, 2, kSliced}>(),
-    forward<T, kGeneral, 256, S{4, 1, 32, 2, kSliced}>(),
     one_sweep<T, kGeneral,  64, S{4, 1, 64, 2, kDouble}>(),
     sweeps<T,  64, S{4, 1, 64, 2, kDouble}, S{4, 1, 64, 2, kDouble}>(),
     one_sweep<T, kGeneral, 128, S{4, 1, 32, 2, kDouble}>(),
@@ -47,8 +44,12 @@ constexpr core::Kernel kGeneralKernels[] = {
 inline constexpr S kWide{8, 1, 64, 1, kStreamed, 1, 128, 256};
 inline constexpr S kWideIn64K{4, 1, 32, 2, kStreamed, 1, 128, 256};
 
+// From here on they also serve Hopper: for pages, wide heads and float32.
 template <class T>
-constexpr core::Kernel kWideKernels[] = {
+constexpr core::Kernel kCommonKernels[] = {
+    forward<T, kGeneral,  64, S{4, 1, 64, 3, kSliced}>(),
+    forward<T, kGeneral, 128, S{4, 1, 64, 2, kSliced}>(),
+    forward<T, kGeneral, 256, S{4, 1, 32, 2, kSliced}>(),
     forward<T, kGeneral, 512, S{8, 1, 64, 1, kSliced, 1, 256, 256}>(),
     forward<T, kGeneral, kWidestKeys, kWide>(),
     forward<T, kGeneral, kWidestKeys, kWideIn64K>(0.5),
@@ -62,7 +63,7 @@ template <class T>
 constexpr core::Kernel kFloat32Kernels[] = {
     forward<T, kGeneral,  32, S{4, 1, 64, 3, kSliced}>(),
     forward<T, kGeneral,  64, S{4, 1, 64, 2, kSliced}>(),
-    forward<T, kGeneral, 128, S{4, 1, 32, 2, kSliced}>(),
+    forward<T, kGeneral, 128, S{4, 1, 32, 2, kSliced, 1, 64}>(),
     forward<T, kGeneral, kWidestKeys, kWideFloats>(),
     sweeps<T,  32, S{4, 1, 64, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),
     sweeps<T,  64, S{4, 1, 32, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),

@@ -19,9 +19,12 @@ ANYATTN_DEVICE void copy_16(uint32_t to, const void* from, bool exists) {
 /// Returns once all of this thread's copies have landed. Other lanes see them after a __syncwarp.
 ANYATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// The same, for only those that were started before its last `commit_copies`.
+/// The same, for only those that were started before a `commit_copies`, but the last `kLater`.
 ANYATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-ANYATTN_DEVICE void wait_for_committed() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+template <int kLater>
+ANYATTN_DEVICE void wait_for_committed() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+}
 
 ANYATTN_DEVICE void store_word(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");

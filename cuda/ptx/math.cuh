@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -13,6 +14,7 @@ namespace anyattn {
 
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
+using fp8 = __nv_fp8_e4m3;
 
 namespace ptx {
 
@@ -87,6 +89,33 @@ ANYATTN_DEVICE float2 unpack(uint32_t pair) {
   } else {
     return __half22float2(reinterpret_cast<const __half2&>(pair));
   }
+}
+
+/// Two float8 as two T, exactly.
+template <class T>
+ANYATTN_DEVICE uint32_t widen(uint16_t two) {
+  uint32_t halves;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
+#else
+  // In a float16's places the bits mean 2^-8 of their value. NaN's then mean 480, the only value
+  // that overflows when multiplied by 144, and infinity times 0 is NaN.
+  const uint32_t spread = __byte_perm(two, 0, 0x1404);  // each in its half's high byte
+  halves = (spread & 0x80008000) | (spread >> 1 & 0x3f803f80);
+  __half2& x = reinterpret_cast<__half2&>(halves);
+  x = __hmul2(x, __float2half2_rn(256));
+  x = __hfma2(__hmul2(x, __float2half2_rn(144)), __float2half2_rn(0), x);
+#endif
+  if constexpr (std::is_same_v<T, fp16>) return halves;
+  const float2 wide = unpack<fp16>(halves);
+  return pack<T>(wide.x, wide.y);
+}
+
+/// The same for eight.
+template <class T>
+ANYATTN_DEVICE uint4 widen(uint32_t low, uint32_t high) {
+  return {widen<T>(low & 0xffff), widen<T>(low >> 16), widen<T>(high & 0xffff),
+          widen<T>(high >> 16)};
 }
 
 }  // namespace ptx

@@ -25,6 +25,11 @@ ANYATTN_DEVICE int lane_index() { return threadIdx.x % kLanes; }
 
 ANYATTN_DEVICE bool all_lanes(bool holds) { return __all_sync(kAllLanes, holds); }
 
+template <class T>
+ANYATTN_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
 /// The value held by the lane whose index is this one's XOR `mask`.
 template <class T>
 ANYATTN_DEVICE T shuffle_xor(T value, int mask) {
@@ -32,8 +37,18 @@ ANYATTN_DEVICE T shuffle_xor(T value, int mask) {
 }
 
 /// Every lane gets it, and it is always taken in the same order.
-ANYATTN_DEVICE float sum_over_warp(float x) {
+template <class T>
+ANYATTN_DEVICE T sum_over_warp(T x) {
   for (int step = 1; step < kLanes; step *= 2) x += shuffle_xor(x, step);
+  return x;
+}
+
+/// The sum over this lane and those below it.
+ANYATTN_DEVICE uint32_t sum_up_to_lane(uint32_t x) {
+  for (int step = 1; step < kLanes; step *= 2) {
+    const uint32_t below = __shfl_up_sync(kAllLanes, x, step);
+    if (lane_index() >= step) x += below;
+  }
   return x;
 }
 

@@ -28,7 +28,8 @@ enum class RowPer { kOutputIndex = 0, kSummedIndex = 1 };
 
 // wgmma<T, kB, kA>(d, a, b, add) starts d = a b + (add ? d : 0), where d is 64 x N in N / 2 floats
 // a thread, a is 64 x 16 in four registers or behind a descriptor, and b is 16 x N behind a
-// descriptor. Inline assembly has no operand packs, so the macros spell out each width.
+// descriptor. In float8 the 16 is 32, and both operands have a row for each output index. Inline
+// assembly has no operand packs, so the macros spell out each width.
 
 // clang-format off
 #define D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
@@ -56,25 +57,27 @@ enum class RowPer { kOutputIndex = 0, kSummedIndex = 1 };
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define ISSUE_AS(type, n, add_slot, operands, ...)                                          \
+#define ISSUE_AS(depth, type, n, add_slot, operands, ...)                                   \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #add_slot ", 0;"                           \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type              \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k" #depth ".f32." type "." type      \
                " {" WGMMA_SLOTS_##n "}, " operands ";}"                                     \
                : WGMMA_VALUES_##n : "r"(int{add}), "n"(static_cast<int>(kB)), "l"(b), __VA_ARGS__)
-#define ISSUE(...)                                                                          \
-  if constexpr (std::is_same_v<T, bf16>) ISSUE_AS("bf16", __VA_ARGS__);                     \
-  else ISSUE_AS("f16", __VA_ARGS__)
+#define ISSUE(n, add_slot, operands, layouts, ...)                                          \
+  if constexpr (std::is_same_v<T, fp8>) ISSUE_AS(32, "e4m3", n, add_slot, operands, __VA_ARGS__); \
+  else if constexpr (std::is_same_v<T, bf16>)                                               \
+    ISSUE_AS(16, "bf16", n, add_slot, operands layouts, __VA_ARGS__);                       \
+  else ISSUE_AS(16, "f16", n, add_slot, operands layouts, __VA_ARGS__)
 
 // The arguments after the width are the numbers of the operands that follow the accumulator.
 #define DEFINE_WGMMA(n, add_slot, kb_slot, b_slot, a0, a1, a2, a3)                          \
   template <class T, RowPer kB>                                                             \
   ANYATTN_DEVICE void wgmma(float (&d)[n / 2], const uint32_t* a, uint64_t b, bool add) {   \
-    ISSUE(n, add_slot, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b_slot ", p, 1, 1, %"    \
-          #kb_slot, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                            \
+    ISSUE(n, add_slot, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b_slot ", p, 1, 1",      \
+          ", %" #kb_slot, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                            \
   }                                                                                         \
   template <class T, RowPer kB, RowPer kA = RowPer::kOutputIndex>                           \
   ANYATTN_DEVICE void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b, bool add) {          \
-    ISSUE(n, add_slot, "%" #a0 ", %" #b_slot ", p, 1, 1, %" #a1 ", %" #kb_slot, "l"(a),     \
+    ISSUE(n, add_slot, "%" #a0 ", %" #b_slot ", p, 1, 1", ", %" #a1 ", %" #kb_slot, "l"(a), \
           "n"(static_cast<int>(kA)));                                                       \
   }
 

@@ -22,6 +22,11 @@ CUtensorMapSwizzle swizzle_for(int box_bytes) {
   return box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE;
 }
 
+CUtensorMapDataType type_of_size(int64_t bytes) {
+  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
 struct Axis {
   int64_t size, bytes_apart;
 };
@@ -44,9 +49,8 @@ CUtensorMap encode(const core::Operand& operand, int64_t columns,
   auto box = steps;
   box[0] = box_bytes / size, box[1] = box_rows;
   const CUresult status =
-      encoder(&map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-              sizes.size(), operand.data, sizes.data(), strides.data(), box.data(), steps.data(),
-              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box_bytes),
+      encoder(&map, type_of_size(size), sizes.size(), operand.data, sizes.data(), strides.data(),
+              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box_bytes),
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   core::require<DeviceError>(status == CUDA_SUCCESS, "the driver refused a tensor map (error ",
                              status, ").");

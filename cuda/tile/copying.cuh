@@ -6,6 +6,7 @@
 
 #include "core/band.h"
 #include "ptx/copy.cuh"
+#include "ptx/math.cuh"
 #include "tile/swizzled.cuh"
 
 namespace anyattn::tile {
@@ -30,12 +31,70 @@ ANYATTN_DEVICE void start_copy(Tile& to, const typename Tile::T* from, int64_t s
   }
 }
 
+/// The same for rows that lie `offset_of(row)` from `first`, which is asked once a warp for each.
+/// Unless they are `in_pieces`, aligned and whole, they are copied at once, and each element is
+/// read(its row's offset, column).
+template <int kThreads, class Tile, class OffsetOf, class Read>
+ANYATTN_DEVICE void start_gather(Tile& to, const typename Tile::T* first, OffsetOf offset_of,
+                                 core::Span rows, int columns, bool in_pieces, Read read) {
+  using T = typename Tile::T;
+  constexpr int kAcross = Tile::kRowBytes / 16, kDown = kThreads / kAcross;
+  constexpr int kWarpDown = ptx::kLanes / kAcross, kSteps = Tile::kRows / kDown;
+  static_assert(Tile::kRows % kDown == 0 && kSteps <= kAcross);
+  const int row = threadIdx.x / kAcross, place = threadIdx.x % kAcross;
+  // The lanes that copy a row each look up that of one step.
+  const int64_t mine = offset_of(core::clamp(row + place * kDown, rows.begin, rows.end - 1));
+  const auto offset_at = [&](int step) {
+    return ptx::shuffle(mine, row % kWarpDown * kAcross + step);
+  };
+  if (in_pieces) {
+    const int column = place * (Tile::kPanelColumns / kAcross);
+    const auto cursor = to.cursor(row, column);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const T* from = first + offset_at(step) + column;
+      const bool exists = rows.contains(row + step * kDown);
+#pragma unroll
+      for (int across = 0; across < Tile::kColumns; across += Tile::kPanelColumns) {
+        ptx::copy_16(cursor.at(step * kDown, across), from + across,
+                     exists && column + across < columns);
+      }
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int step = 0; step < kSteps; ++step) {
+    const int64_t offset = offset_at(step);
+    const int count = rows.contains(row + step * kDown) ? columns : 0;
+#pragma unroll 1
+    for (int i = place; i < Tile::kColumns; i += kAcross)
+      to.at(row + step * kDown, i) = i < count ? read(offset, i) : T{};
+  }
+}
+
 /// The same for the first `count` of a list of 16-byte items.
 template <int kThreads, class Item, int kItems>
 ANYATTN_DEVICE void start_copy(Item (&to)[kItems], const Item* from, int count) {
   static_assert(sizeof(Item) == 16 && kItems <= kThreads);
   const int i = threadIdx.x;
   if (i < kItems) ptx::copy_16(ptx::shared_address(&to[i]), from + i, i < count);
+}
+
+/// The whole block widens a float8 tile, whose copies have landed. Adjacent lanes go down the rows,
+/// which the swizzles spread over the banks.
+template <int kThreads, class Wide, class Narrow>
+ANYATTN_DEVICE void widen(Wide& to, const Narrow& from) {
+  constexpr int kPiece = 16, kPieces = Wide::kRows * Wide::kColumns / kPiece;
+#pragma unroll 4
+  for (uint32_t first = 0; first < kPieces; first += kThreads) {
+    const uint32_t index = first + threadIdx.x;
+    const uint32_t row = index % Wide::kRows, column = index / Wide::kRows * kPiece;
+    const uint4 piece = reinterpret_cast<const uint4&>(from.at(row, column));
+    reinterpret_cast<uint4&>(to.at(row, column)) = ptx::widen<typename Wide::T>(piece.x, piece.y);
+    reinterpret_cast<uint4&>(to.at(row, column + kPiece / 2)) =
+        ptx::widen<typename Wide::T>(piece.z, piece.w);
+  }
+  static_assert(kPieces % kThreads == 0);
 }
 
 }  // namespace anyattn::tile

@@ -18,8 +18,6 @@ enum class Hand { kLeft, kRight };
 /// 16 rows of a left factor, or 16 columns of a right one, kDepth long in the summed index.
 template <class T>
 struct Factor {
-  static constexpr int kDepth = 32 / sizeof(T);
-
   uint32_t words[4];
 };
 
@@ -95,7 +93,7 @@ class AlongRows {
 
   ANYATTN_DEVICE Factor<T> operator()(int step, int index) const {
     Factor<T> factor;
-    ptx::load_matrix(factor.words, cursor_.at(16 * index, Factor<T>::kDepth * step));
+    ptx::load_matrix(factor.words, cursor_.at(16 * index, kDepth<T> * step));
     return factor;
   }
 
@@ -110,15 +108,15 @@ class DownColumns {
   static_assert(sizeof(T) == 2 || kHand == Hand::kRight);
 
  public:
-  ANYATTN_DEVICE DownColumns(const Tile& tile, int column) {
+  ANYATTN_DEVICE DownColumns(const Tile& tile, int column, int row = 0) {
     const Quarters mine(kHand == Hand::kRight);
-    cursor_ = sizeof(T) == 2 ? tile.cursor(mine.row, column + 8 * mine.chunk)
-                             : tile.cursor(column_of(0), column + row_of(0));
+    cursor_ = sizeof(T) == 2 ? tile.cursor(row + mine.row, column + 8 * mine.chunk)
+                             : tile.cursor(row + column_of(0), column + row_of(0));
     ptx::pin(cursor_.first);
   }
 
   ANYATTN_DEVICE Factor<T> operator()(int step, int index) const {
-    const int row = Factor<T>::kDepth * step, column = 16 * kEvery * index;
+    const int row = kDepth<T> * step, column = 16 * kEvery * index;
     Factor<T> factor;
     if constexpr (sizeof(T) == 2) {
       ptx::load_matrix_transposed(factor.words, cursor_.at(row, column));

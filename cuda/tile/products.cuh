@@ -23,8 +23,8 @@ ANYATTN_DEVICE auto left_in_transposed(const Tile& tile, int column) {
   return DownColumns<Hand::kLeft, Tile>(tile, column);
 }
 template <int kEvery = 1, class Tile>
-ANYATTN_DEVICE auto right_in(const Tile& tile, int column = 0) {
-  return DownColumns<Hand::kRight, Tile, kEvery>(tile, column);
+ANYATTN_DEVICE auto right_in(const Tile& tile, int column = 0, int row = 0) {
+  return DownColumns<Hand::kRight, Tile, kEvery>(tile, column, row);
 }
 template <class Tile>
 ANYATTN_DEVICE auto right_in_transposed(const Tile& tile, int row = 0) {
@@ -57,7 +57,7 @@ struct Multiplier {
   template <int kInner, int kWidth, int kStack, class Left, class Right, class Use>
   ANYATTN_DEVICE static void for_each_pair(const Left& left, const Right& right, Use use) {
 #pragma unroll
-    for (int step = 0; step < kInner / Factor<T>::kDepth; ++step) {
+    for (int step = 0; step < kInner / kDepth<T>; ++step) {
       Factor<T> lefts[kStack];
 #pragma unroll
       for (int i = 0; i < kStack; ++i) lefts[i] = left(step, i);

@@ -4,8 +4,8 @@
 // each lane of the quad has two adjacent ones.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <cuda/std/array>
 
 #include "ptx/math.cuh"
 #include "ptx/warp.cuh"
@@ -15,8 +15,12 @@ namespace anyattn::tile {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kHalves = 2;
 
+/// The terms that a matrix instruction sums: 32 bytes of them.
+template <class T>
+inline constexpr int kDepth = 32 / sizeof(T);
+
 /// A number for each of a lane's two rows.
-using PerRow = cuda::std::array<float, kHalves>;
+using PerRow = std::array<float, kHalves>;
 
 ANYATTN_DEVICE int quad_lane() { return ptx::lane_index() % 4; }
 
@@ -109,9 +113,10 @@ struct Accumulator {
 };
 
 /// The left operand of a matrix product: an accumulator's layout, with 16-bit pairs in a register.
+/// One of float8 can only be loaded.
 template <class T, int kColumns>
 struct Fragment {
-  uint32_t values[kColumns / 4];
+  uint32_t values[kColumns * sizeof(T) / 8];
 
   /// Sets this lane's elements n and n + 1 of a row, for an even n.
   ANYATTN_DEVICE void set_pair(int half, int n, float first, float second) {
@@ -128,7 +133,7 @@ struct Fragment {
     values[n - n % 2 + half] &= n % 2 == 0 ? 0xffff0000 : 0xffff;
   }
 
-  /// The four registers of columns 16 * step to 16 * step + 15.
+  /// The four registers of one step's columns.
   ANYATTN_DEVICE uint32_t* block(int step) { return &values[4 * step]; }
   ANYATTN_DEVICE const uint32_t* block(int step) const { return &values[4 * step]; }
 };

@@ -1,4 +1,5 @@
-// Tiles of 16-bit elements in shared memory, swizzled as TMA writes them and wgmma reads them.
+// Tiles of 16-bit or float8 elements in shared memory, swizzled as TMA writes them and wgmma reads
+// them.
 #pragma once
 
 #include <cstdint>
@@ -57,11 +58,12 @@ struct alignas(128) SharedList {
 };
 
 template <class T, int kRows, int kColumns>
-struct alignas(1024) SharedTile : Swizzled<T, kRows, kColumns, kColumns <= 32 ? 64 : 128> {
-  using Layout = Swizzled<T, kRows, kColumns, kColumns <= 32 ? 64 : 128>;
+struct alignas(1024) SharedTile
+    : Swizzled<T, kRows, kColumns, kColumns * sizeof(T) <= 64 ? 64 : 128> {
+  using Layout = Swizzled<T, kRows, kColumns, kColumns * sizeof(T) <= 64 ? 64 : 128>;
   using Layout::kPanelColumns, Layout::kPanels, Layout::kRowBytes, Layout::kPanelBytes;
   using Layout::panels;
-  static_assert(sizeof(T) == 2 && kPanelBytes % 1024 == 0);
+  static_assert(sizeof(T) <= 2 && kPanelBytes % 1024 == 0);
 
   ANYATTN_DEVICE const auto& panel(int index) const {
     return reinterpret_cast<const SharedTile<T, kRows, kPanelColumns>&>(panels[index]);
@@ -91,7 +93,7 @@ struct alignas(1024) SharedTile : Swizzled<T, kRows, kColumns, kColumns <= 32 ? 
   /// A warp reads, or writes, the 16 rows from `row` on.
   ANYATTN_DEVICE void read(int row, Fragment<T, kColumns>& to) const {
 #pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step) {
+    for (int step = 0; step < kColumns / kDepth<T>; ++step) {
       ptx::load_matrix(to.block(step), block_address(row, step));
     }
   }
@@ -154,10 +156,11 @@ struct alignas(1024) SharedTile : Swizzled<T, kRows, kColumns, kColumns <= 32 ? 
   }
 
  private:
-  /// This lane's address for the 16 x 16 block at (row, 16 * step); row is a multiple of 8.
+  /// This lane's address for a step's block of the 16 rows from `row` on, which is a multiple of 8.
   ANYATTN_DEVICE uint32_t block_address(int row, int step) const {
     const uint32_t lane = ptx::lane_index();
-    return this->cursor(lane % 16, lane / 16 * 8).at(0, 16 * step) + row * kRowBytes;
+    return this->cursor(lane % 16, lane / 16 * (kDepth<T> / 2)).at(0, kDepth<T> * step) +
+           row * kRowBytes;
   }
 };
 

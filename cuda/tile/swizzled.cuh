@@ -35,6 +35,13 @@ struct alignas(128) Swizzled {
     return {ptx::shared_address(panels) + offset(row, column)};
   }
 
+  ANYATTN_DEVICE T& at(uint32_t row, uint32_t column) {
+    return reinterpret_cast<T*>(panels)[offset(row, column) / sizeof(T)];
+  }
+  ANYATTN_DEVICE const T& at(uint32_t row, uint32_t column) const {
+    return reinterpret_cast<const T*>(panels)[offset(row, column) / sizeof(T)];
+  }
+
  private:
   ANYATTN_DEVICE static constexpr uint32_t offset(uint32_t row, uint32_t column) {
     const uint32_t twist = row * kRowBytes / 128 * 16 % kRowBytes;

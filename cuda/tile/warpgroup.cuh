@@ -38,14 +38,14 @@ ANYATTN_DEVICE void forget(Accumulator<kColumns>& c) {
   for (float& value : c.values) ptx::forget(value);
 }
 
-/// Gives a function from `step` to columns 16 * step onwards, in the form that wgmma takes.
+/// Gives a function from a step to its columns, in the form that wgmma takes.
 template <class T, int kInner>
 ANYATTN_DEVICE auto left_operand(const Fragment<T, kInner>& a) {
   return [&a](int step) { return a.block(step); };
 }
 template <class T, int kInner>
 ANYATTN_DEVICE auto left_operand(const SharedTile<T, kGroupRows, kInner>& a) {
-  return [parts = a.descriptors()](int step) { return parts.at(0, 16 * step); };
+  return [parts = a.descriptors()](int step) { return parts.at(0, kDepth<T> * step); };
 }
 
 /// Starts c = a b^T.
@@ -57,8 +57,8 @@ ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left&
   forget(c);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < kInner / 16; ++step) {
-    ptx::wgmma<T, ptx::RowPer::kOutputIndex>(c.values, left(step), right.at(0, 16 * step),
+  for (int step = 0; step < kInner / kDepth<T>; ++step) {
+    ptx::wgmma<T, ptx::RowPer::kOutputIndex>(c.values, left(step), right.at(0, kDepth<T> * step),
                                              step > 0);
   }
   ptx::wgmma_commit();

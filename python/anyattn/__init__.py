@@ -2,6 +2,7 @@
 
 from ._api import Gradients, attention, attention_backward, explain, triangle_attention
 from ._core import Plan, UnsupportedError
+from ._inference import append_kv, merge
 from ._info import BuildInfo, build_info
 
 __version__ = build_info().version
@@ -11,9 +12,11 @@ __all__ = [
     "Gradients",
     "Plan",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "attention_backward",
     "build_info",
     "explain",
+    "merge",
     "triangle_attention",
 ]

@@ -62,8 +62,9 @@ def attention(
     and JAX can differentiate both results.
 
     Args:
-        q: `[*batch, Sq, H, D]`, of float16, bfloat16, float32 or float64.
-        k: `[*batch, Sk, Hk, D]`. A batch axis of size 1 broadcasts.
+        q: `[*batch, Sq, H, D]`, of float16, bfloat16, float32, float64 or float8 e4m3.
+        k: `[*batch, Sk, Hk, D]`, of q's type, or float8 under a 16-bit q. A batch axis of size 1
+            broadcasts.
         v: `[*batch, Sk, Hk, Dv]`, likewise.
         return_lse: Also return each row's log-sum-exp, `[*batch, H, Sq]`, in float32 (float64 for
             float64 inputs).
@@ -97,6 +98,13 @@ def attention(
         dropout_offset: `(batch, head, query, key)`: where this shard lies in the whole problem.
         precision: How a GPU multiplies float32: "float32", or "tf32", which is faster and as
             accurate as float16. By default the framework's switch for matrix products decides.
+        page_table: Integers `[*batch, pages_per_sequence]`. k and v are then a cache,
+            `[pages, page_size, Hk, D]`. It needs `kv_lengths`, and has no backward pass.
+        num_splits: The parts into which a GPU's decoding kernel cuts each sequence's keys. Given,
+            it also makes a sequence's result independent of the rest of the batch.
+        q_descale, k_descale, v_descale: A float8 element stands for itself times this: a number, or
+            floats that broadcast to `[*batch, Hk]`. float8 has no backward pass, and a float8 q
+            gives bfloat16.
 
     Returns:
         out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or `(out, lse)`.

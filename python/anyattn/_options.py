@@ -40,15 +40,23 @@ class Options(TypedDict, total=False):
     seed: int | Any
     dropout_offset: Sequence[int] | Any
     precision: Precision | None
+    page_table: Integers | None
+    num_splits: int | None
+    q_descale: float | Any
+    k_descale: float | Any
+    v_descale: float | Any
 
 
+DESCALES = ("q_descale", "k_descale", "v_descale")
 # The arrays whose first axes broadcast to [*batch], and the axes that follow those.
 AFTER_BATCH: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("q_offset", "q_lengths", "kv_lengths", "kv_starts"), ()),
     **dict.fromkeys(("key_range_start", "key_range_end"), ("queries",)),
     **dict.fromkeys(("bias", "mask"), ("heads", "queries", "keys")),
     **dict.fromkeys(("alibi_slopes", "sinks"), ("heads",)),
+    **dict.fromkeys(DESCALES, ("key heads",)),
     "dropout_offset": ("four",),
+    "page_table": ("pages",),
 }
 DROPOUT_OFFSETS = ("dropout_batch", "dropout_head", "dropout_query", "dropout_key")
 REALS = ("alibi_slopes", "sinks")  # the lists that are not of integers
@@ -68,6 +76,7 @@ _FOREIGN_NAMES = {
     "seqused_k": "kv_lengths",
     "cache_seqlens": "kv_lengths",
     "cache_leftpad": "kv_starts",
+    "block_table": "page_table",
     "attn_mask": "mask (for booleans) or bias",
     "attention_mask": "mask (for booleans) or bias",
     "attn_bias": "bias",
@@ -103,10 +112,10 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             continue
         if name in _FLAGS:
             settings[name] = flag(name, value)
-        elif name in ("scale", "softcap", "dropout"):
-            settings[name] = _number(name, value)
-        elif name == "chunk":
-            settings[name] = _integer(name, value)
+        elif name in ("scale", "softcap", "dropout") or (name in DESCALES and not is_array(value)):
+            settings[name] = number(name, value)
+        elif name in ("chunk", "num_splits"):
+            settings[name] = integer(name, value)
         elif name == "precision":
             settings["tf32"] = _is_tf32(value)
         elif name == "key_range":
@@ -116,21 +125,21 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         elif name == "seed" and not is_array(value):
             settings[name] = _seed(value)
         elif name == "dropout_offset" and not is_array(value):
-            if any(is_array(x) for x in _sequence(name, value, 4, "(batch, head, query, key)")):
+            if any(is_array(x) for x in sequence(name, value, 4, "(batch, head, query, key)")):
                 arrays[name] = value
             else:
                 settings |= {
-                    n: _integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)
+                    n: integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)
                 }
         elif name == "window":
             settings |= _window(value)
         elif name in _HINTS:
             if not is_array(value):  # reading one would wait for the device
-                settings[name] = _integer(name, value)
+                settings[name] = integer(name, value)
         elif isinstance(value, (list, tuple)) or is_array(value):
             arrays[name] = value
         else:
-            (settings if name == "q_offset" else arrays)[name] = _integer(name, value)
+            (settings if name == "q_offset" else arrays)[name] = integer(name, value)
     return settings, arrays
 
 
@@ -164,12 +173,14 @@ def is_array(value: object) -> bool:
     return hasattr(value, "shape") and not (isinstance(value, np.ndarray) and value.ndim == 0)
 
 
-def _number(name: str, value: Any) -> float:
+def number(name: str, value: Any) -> float:
     if isinstance(value, (float, int)) and not isinstance(value, bool):
         return float(value)
     if not isinstance(value, (bool, str, bytes)) and not getattr(value, "requires_grad", False):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # traced, or not one number
             return float(value)
+    if name in DESCALES:
+        raise _wrong_type(name, value, "a number, or an array of floats")
     advice = (
         "For a learned or traced one, multiply q by it"
         if name == "scale"
@@ -178,18 +189,18 @@ def _number(name: str, value: Any) -> float:
     raise _wrong_type(name, value, f"a number. {advice}")
 
 
-def _integer(name: str, value: Any) -> int:
+def integer(name: str, value: Any) -> int:
     if not isinstance(value, int) and type(value).__name__ == "SymInt":  # must stay symbolic
         return value  # type: ignore[no-any-return]
     try:
-        number = value if isinstance(value, int) else operator.index(value)
+        whole = value if isinstance(value, int) else operator.index(value)
     except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
+        whole = None
+    if whole is None or isinstance(value, bool):
         raise _wrong_type(name, value, "an integer")
-    if not may_be_symbolic() and not -(2**63) <= number < 2**63:
-        raise ValueError(f"attention: {name} is {number}; it must fit in 64 bits.")
-    return number
+    if not may_be_symbolic() and not -(2**63) <= whole < 2**63:
+        raise ValueError(f"attention: {name} is {whole}; it must fit in 64 bits.")
+    return whole
 
 
 def _is_tf32(value: object) -> bool:
@@ -198,7 +209,7 @@ def _is_tf32(value: object) -> bool:
     return value == "tf32"
 
 
-def _sequence(name: str, value: object, length: int, rule: str) -> Sequence[Any]:
+def sequence(name: str, value: object, length: int, rule: str) -> Sequence[Any]:
     if not isinstance(value, (tuple, list)):
         raise _wrong_type(name, value, rule)
     if len(value) != length:
@@ -209,18 +220,18 @@ def _sequence(name: str, value: object, length: int, rule: str) -> Sequence[Any]
 def _window(value: object) -> dict[str, int]:
     rule = "a pair (left, right), with None for no limit. The last n keys are (n - 1, 0)"
     return {
-        f"window_{side}": _integer(f"window's {side} side", reach)
-        for side, reach in zip(("left", "right"), _sequence("window", value, 2, rule), strict=True)
+        f"window_{side}": integer(f"window's {side} side", reach)
+        for side, reach in zip(("left", "right"), sequence("window", value, 2, rule), strict=True)
         if reach is not None
     }
 
 
 def _key_range(value: object) -> dict[str, Any]:
-    pair = _sequence("key_range", value, 2, "a pair (start, end), with None for no limit")
+    pair = sequence("key_range", value, 2, "a pair (start, end), with None for no limit")
     return {
         f"key_range_{side}": x
         if is_array(x) or isinstance(x, (list, tuple))
-        else _integer(f"key_range's {side}", x)
+        else integer(f"key_range's {side}", x)
         for side, x in zip(("start", "end"), pair, strict=True)
         if x is not None
     }
@@ -240,13 +251,13 @@ def _seed(value: Any) -> int:
     """Return it as a signed integer of the same 64 bits."""
     if isinstance(value, (list, tuple)):
         high, low = (
-            _integer("seed", x) % 2**32
-            for x in _sequence("seed", value, 2, "an integer or two words")
+            integer("seed", x) % 2**32
+            for x in sequence("seed", value, 2, "an integer or two words")
         )
         value = high * 2**32 + low
     if isinstance(value, (int, np.uint64)) and 2**63 <= value < 2**64:
         value = int(value) - 2**64
-    return _integer("seed", value)
+    return integer("seed", value)
 
 
 def _wrong_type(name: str, value: object, rule: str) -> TypeError:

@@ -65,11 +65,12 @@ void a_card_without_code_is_told_what_to_build() {
     });
   };
   const auto card = [](const char* target) { return core::typical_device(target, "target"); };
-  refused("Orin (sm87). Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=87.",
+  refused("Orin (sm87). Rebuild anyattn with nvcc on the PATH and ANYATTN_CUDA_ARCHS=87,",
           card("sm87"), 2);
-  refused("ANYATTN_CUDA_ARCHS=120.", card("sm120"), 2);
-  refused("ANYATTN_CUDA_ARCHS=90a.", card("sm90"), 0);
-  refused("ANYATTN_CUDA_ARCHS=90.", core::restricted(card("sm90"), card("sm86")), 2);
+  refused("ANYATTN_CUDA_ARCHS=120,", card("sm120"), 2);
+  refused("ANYATTN_CUDA_ARCHS=90a,", card("sm90"), 0);
+  refused("ANYATTN_CUDA_ARCHS=90,", core::restricted(card("sm90"), card("sm86")), 2);
+  refused("ANYATTN_CUDA_ARCHS=100,", core::restricted(card("sm100"), card("sm90")), 2);
   refused("need Ampere", {.target = {core::Platform::kCuda, 75}}, kTable.size());
 }
 

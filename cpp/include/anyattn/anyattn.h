@@ -2,5 +2,7 @@
 #pragma once
 
 #include "anyattn/attention.h"
+#include "anyattn/cache.h"
 #include "anyattn/errors.h"
 #include "anyattn/info.h"
+#include "anyattn/merge.h"

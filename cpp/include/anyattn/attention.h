@@ -47,9 +47,13 @@ struct DropoutOffset {
 
 /// How a GPU multiplies float32.
 enum class Precision : uint8_t {
-  kFloat32,  ///< As accurately as float32, with three TF32 products for each
+  kFloat32,  ///< To 21 bits, with three TF32 products for each
   kTf32,     ///< With factors rounded to 11 bits, as float16 has
 };
+
+/// A float8 element stands for itself times this: a positive number, or a float tensor that
+/// broadcasts to [*batch, Hk].
+using Descale = std::variant<std::monostate, double, const DLTensor*>;
 
 struct Options {
   /// Multiplies q.k. Any finite number; D ** -0.5 if empty.
@@ -105,6 +109,18 @@ struct Options {
   std::variant<DropoutOffset, const DLTensor*> dropout_offset{};
 
   Precision precision = Precision::kFloat32;
+
+  /// [*batch, pages for a sequence], int32 or int64. k and v are then [pages, page_size, Hk, D],
+  /// and key j lies in page page_table[j / page_size]. It needs `kv_lengths`, and is forward only.
+  const DLTensor* page_table = nullptr;
+  /// The parts into which a GPU's decoding kernel cuts each sequence's keys. Given, it also makes a
+  /// sequence's result independent of the rest of the batch.
+  std::optional<int64_t> num_splits{};
+
+  /// Forward only, k and v may be float8 e4m3, under a q of that type, float16 or bfloat16.
+  Descale q_descale{};
+  Descale k_descale{};
+  Descale v_descale{};
 };
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.
@@ -112,7 +128,7 @@ struct Forward {
   const DLTensor* q = nullptr;    ///< [*batch, Sq, H, D]
   const DLTensor* k = nullptr;    ///< [*batch, Sk, Hk, D]; a batch axis of size 1 broadcasts
   const DLTensor* v = nullptr;    ///< [*batch, Sk, Hk, Dv]; likewise
-  const DLTensor* out = nullptr;  ///< [*batch, Sq, H, Dv], of q's type or float32
+  const DLTensor* out = nullptr;  ///< [*batch, Sq, H, Dv]: float32, or as `output_layouts` has it
   const DLTensor* lse = nullptr;  ///< Optional. [*batch, H, Sq], float32 (float64 if q is)
   Options options{};
 };
@@ -158,7 +174,7 @@ struct Layout {
 };
 
 struct OutputLayouts {
-  Layout out{};  ///< Dense, of q's type, with its axes in q's order in memory
+  Layout out{};  ///< Dense, of q's type (bfloat16 for float8), with its axes in q's order
   Layout lse{};  ///< Row-major
 };
 

@@ -19,23 +19,50 @@ struct Chunk {
 };
 
 template <class T>
-struct alignas(16) Elements {
+struct alignas(sizeof(T) == 1 ? 8 : 16) Elements {
   T values[kChunk];
 };
 
-/// Writes as much of a chunk as a row of `columns` has. A `dense` tensor fits a tensor map.
+/// Reads the first `count` elements, and zeros for the rest. A `dense` tensor fits a tensor map.
 template <class T>
-__device__ void store_chunk(const Elements<T>& chunk, const core::Operand& tensor, const Chunk& at,
-                            int64_t columns, bool dense) {
-  T* to = tensor.row_of<T>(at.batch, at.token, at.head) + at.column * tensor.strides.column;
-  if (dense && at.column + kChunk <= columns) {
+__device__ Elements<float> load_chunk(const T* from, int64_t stride, int64_t count, bool dense) {
+  Elements<float> chunk;
+  if (dense && count >= kChunk) {
+    const auto stored = *reinterpret_cast<const Elements<T>*>(from);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) chunk.values[i] = static_cast<float>(stored.values[i]);
+    return chunk;
+  }
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i)
+    chunk.values[i] = i < count ? static_cast<float>(from[i * stride]) : 0;
+  return chunk;
+}
+
+/// Rounds the first `count` elements to T, and writes them.
+template <class T>
+__device__ void store_chunk(const float (&values)[kChunk], T* to, int64_t stride, int64_t count,
+                            bool dense) {
+  Elements<T> chunk;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) chunk.values[i] = static_cast<T>(values[i]);
+  if (dense && count >= kChunk) {
     *reinterpret_cast<Elements<T>*>(to) = chunk;
     return;
   }
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    if (at.column + i < columns) to[i * tensor.strides.column] = chunk.values[i];
+    if (i < count) to[i * stride] = chunk.values[i];
   }
+}
+
+/// The same, for a chunk's own place in a tensor whose rows have `columns`.
+template <class T>
+__device__ void store_chunk(const float (&values)[kChunk], const core::Operand& tensor,
+                            const Chunk& at, int64_t columns, bool dense) {
+  const int64_t stride = tensor.strides.column;
+  store_chunk(values, tensor.row_of<T>(at.batch, at.token, at.head) + at.column * stride, stride,
+              columns - at.column, dense);
 }
 
 /// Takes the lowest digit, in base `extent`, off `index`.

@@ -52,6 +52,34 @@ struct Convert {
   }
 };
 
+template <class T>
+struct FromFloat8 {
+  core::Copy copy;
+  bool dense = copy.from.fits_tensor_map(copy.extents.column);
+
+  __device__ void operator()(const Chunk& at) const {
+    const int64_t stride = copy.from.strides.column, count = copy.extents.column - at.column;
+    const uint8_t* from =
+        copy.from.row_of<uint8_t>(at.batch, at.token, at.head) + at.column * stride;
+    uint32_t words[2] = {};
+    if (dense && count >= kChunk) {
+      const uint2 both = *reinterpret_cast<const uint2*>(from);
+      words[0] = both.x, words[1] = both.y;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        if (i < count) words[i / 4] |= uint32_t{from[i * stride]} << i % 4 * 8;
+      }
+    }
+    T* to = copy.to.row_of<T>(at.batch, at.token, at.head) + at.column;
+    if constexpr (std::is_same_v<T, fp8>) {
+      *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+    } else {
+      *reinterpret_cast<uint4*>(to) = ptx::widen<T>(words[0], words[1]);
+    }
+  }
+};
+
 /// For terms that are heads, of which there may be none.
 template <class T>
 struct SumAndRound {
@@ -75,10 +103,7 @@ struct SumAndRound {
         if (i < count) sums[i] += from[at.column + i];
       }
     }
-    Elements<T> rounded;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) rounded.values[i] = sums[i];
-    store_chunk(rounded, copy.to, at, copy.extents.column, dense);
+    store_chunk<T>(sums, copy.to, at, copy.extents.column, dense);
   }
 };
 
@@ -109,6 +134,13 @@ struct Fold {
 void gather_rows(const core::Copy& copy, int device, const Context& context) {
   const runtime::OnDevice current(device);
   const auto run = [&](const auto& body) { for_each_chunk(copy.extents, device, context, body); };
+  if (copy.to.dtype == core::DType::kFloat8) {
+    core::Extents padded = copy.extents;
+    padded.column = core::round_up(padded.column, core::kRowAlignment);
+    return for_each_chunk(padded, device, context, FromFloat8<fp8>{copy});
+  }
+  if (copy.from.dtype == core::DType::kFloat8)
+    return attention::with_half_type(copy.to.dtype, [&]<class T>(T) { run(FromFloat8<T>{copy}); });
   if (copy.to.dtype == core::DType::kFloat32) return run(Convert<float>{copy});
   if (copy.to.dtype == copy.from.dtype) return run(Gather{copy});
   attention::with_half_type(copy.to.dtype, [&]<class T>(T) { run(Convert<T>{copy}); });

@@ -84,8 +84,7 @@ void summarise(const core::Launch& launch) {
 }  // namespace
 
 void compute_statistics(const core::Launch& launch) {
-  if (launch.problem.q.dtype == core::DType::kFloat32) return summarise<float>(launch);
-  attention::with_half_type(launch.problem.q.dtype, [&]<class T>(T) { summarise<T>(launch); });
+  attention::with_input_type(launch.problem.q.dtype, [&]<class T>(T) { summarise<T>(launch); });
 }
 
 }  // namespace anyattn::portable

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "attention/real.cuh"
 #include "attention/sums.cuh"
 #include "portable/helpers/chunks.cuh"
@@ -29,7 +31,7 @@ struct ScaleAndRound {
 #pragma unroll 1
     for (int64_t head = at.head * parts; head < (at.head + 1) * parts; ++head) {
       const float4* from = attention::first_piece(sums, at.batch, first, head)[piece].lanes;
-      const cuda::std::array<float4, 4> lanes = read_quad(from, quad);
+      const std::array<float4, 4> lanes = read_quad(from, quad);
 #pragma unroll
       for (int lane = 0; lane < 4; ++lane) {
         const float4 x = lanes[lane];
@@ -41,7 +43,7 @@ struct ScaleAndRound {
     store(lower, {at.batch, first + quad + kQuads, at.head, piece * kChunk});
   }
 
-  __device__ cuda::std::array<float4, 4> read_quad(const float4* piece, int quad) const {
+  __device__ std::array<float4, 4> read_quad(const float4* piece, int quad) const {
     const bool by_lane = order == SumOrder::kByLane;
     const int step = by_lane ? 1 : kQuads;
     piece += by_lane ? 4 * quad : quad;
@@ -52,10 +54,10 @@ struct ScaleAndRound {
   }
 
   __device__ void store(const float (&values)[kChunk], const Chunk& at) const {
-    Elements<T> chunk;
+    float scaled[kChunk];
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) chunk.values[i] = scale * values[i];
-    if (at.token < extents.token) store_chunk(chunk, result, at, extents.column, dense);
+    for (int i = 0; i < kChunk; ++i) scaled[i] = scale * values[i];
+    if (at.token < extents.token) store_chunk<T>(scaled, result, at, extents.column, dense);
   }
 };
 

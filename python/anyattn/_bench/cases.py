@@ -32,8 +32,13 @@ class Case:
     dtype: str | None = None  # if not the device's usual one
     scores: Scores | None = None
     triangle: Triangle | None = None
+    page_size: int | None = None
+    latent: int | None = None  # the first elements of a key, which are its value
+    float8: Literal["q, k and v", "cache"] | None = None
 
     def __str__(self) -> str:
+        if self.float8:
+            return f"{self._name}, float8 {self.float8}"
         return f"{self._name}, float32" if self.dtype == "float32" else self._name
 
     @property
@@ -45,6 +50,8 @@ class Case:
         batch = f"packed{len(self.packed)}" if self.packed else f"b{self.batch}"
         mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
         name = f"{batch} {length} h{self.heads}/{self.kv_heads or self.heads} d{self.dim} {mask}"
+        if self.page_size or self.latent:
+            return f"{name}, pages of {self.page_size}" if self.page_size else f"{name}, latent"
         return f"{name}, {self.scores}" if self.scores else name
 
     @property
@@ -137,6 +144,21 @@ _MODEL_TRIANGLES = [
 _PASSES_OF_A_MODEL: tuple[Passes, ...] = ("forward", "both")
 _FLOAT32_AND_WIDE = [Case(4, 4096, 16, 64, dtype="float32"), Case(2, 4096, 8, 512)]
 
+_DECODING = [
+    Case(batch, length, 32, 128, kv_heads=8, queries=1)
+    for batch, length in ((1, 1024), (1, 8192), (1, 131072), (16, 4096), (64, 8192), (256, 1024))
+]
+_PREFILL = Case(2, 8192, 32, 128, causal=True, kv_heads=8)
+_PAGED_PREFILL = [
+    *(replace(_PREFILL, page_size=size) for size in (128, 256, 16)),
+    replace(_PREFILL, page_size=16, float8="cache"),
+]
+_FLOAT8 = [
+    Case(16384 // length, length, 2048 // dim, dim, causal)
+    for dim, length in ((128, 16384), (128, 4096), (64, 16384), (256, 16384))
+    for causal in (False, True)
+]
+
 _ONE_KEY_HEAD = Case(2, 8192, 16, 128, causal=True, kv_heads=1)
 _GPU_BACKWARD = _each([*_GPU_GRID, _ONE_KEY_HEAD], passes="backward")
 _CPU_TRAINING = _each([case for case in _CPU_GRID if case.queries is None], passes="both")
@@ -164,6 +186,12 @@ SUITES: dict[str, dict[str, list[Case]]] = {
             for passes in _PASSES_OF_A_MODEL
         ]
     },
+    "decoding": {"cuda": _DECODING},
+    "decoding-pages": {"cuda": _each(_DECODING, page_size=16)},
+    "decoding-latent": {"cuda": [Case(64, 8192, 16, 576, kv_heads=1, queries=1, latent=512)]},
+    "decoding-float8": {"cuda": _each(_DECODING, float8="cache")},
+    "float8": {"cuda": _each(_FLOAT8, float8="q, k and v")},
+    "paged-prefill": {"cuda": _PAGED_PREFILL},
     "training": {"cpu": _CPU_TRAINING},
     "training-bfloat16": {"cpu": _each(_CPU_TRAINING, dtype="bfloat16")},
     "packed": {"cuda": [_packed(_LENGTHS, 32, 8)]},

@@ -11,18 +11,23 @@ from .cases import Case
 from .machines import Machine
 from .scores import Options
 
-_TOLERANCE = {"bfloat16": 2e-2, "float32": 1e-4}  # of a row, relative, in the L2 norm
+_TOLERANCE = {"float8": 0.1, "bfloat16": 2e-2, "float32": 1e-4}  # of a row, in the L2 norm
 _ROWS = 24
 Matrix = np.ndarray[Any, Any]
 
 
-def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, result: Any) -> None:
-    """Compare rows all along the first and the last head. `result` is out, or the gradients."""
+def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, result: Any) -> float:
+    """Compare rows all along the first and the last head, and return their mean relative error.
+
+    `result` is out, or the gradients.
+    """
     results = [result] if case.passes == "forward" else result
-    for got, like in zip(results[:3], inputs, strict=False):
+    likes = [inputs[0][..., : case.latent], *inputs[1:]]
+    for got, like in zip(results[:3], likes, strict=False):
         if tuple(got.shape) != tuple(like.shape):
             raise ArithmeticError(f"wrong shape {tuple(got.shape)}")
-    tolerance = _TOLERANCE[case.dtype or machine.dtype]
+    tolerance = _TOLERANCE["float8" if case.float8 == "q, k and v" else case.dtype or machine.dtype]
+    errors = []
     first = 0 if case.passes == "forward" else 16  # with very few keys, dq is mostly rounding
     rows = np.unique(np.linspace(first, inputs[0].shape[1] - 1, _ROWS).astype(int))
     for end in (0, -1):
@@ -43,6 +48,7 @@ def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, resu
             if case.scores == "bias gradient":
                 _compare(machine.to_float64(results[3][end, end, rows.tolist()]), slopes, tolerance)
         got = machine.to_float64(results[0][end, rows.tolist(), end])
+        errors.append(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1))
         if "dropout" in scores:
             _compare_dropped(got, want, scores["dropout"])
         else:
@@ -51,6 +57,7 @@ def check(case: Case, machine: Machine, inputs: list[Any], scores: Options, resu
         _check_key_side(machine, inputs, results[:3], tolerance)
     if case.triangle and case.has_dbias:
         _check_shared_dbias(machine, inputs, scores, results[3], tolerance)
+    return float(np.mean(errors))
 
 
 def _added(case: Case, machine: Machine, scores: Options, positions: Matrix, end: int) -> Matrix:

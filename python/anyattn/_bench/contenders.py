@@ -32,6 +32,9 @@ def _ours(scores: Options, case: Case, q: Any, k: Any, v: Any, dout: Any = None)
         offsets = _offsets(case, q)
         options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
         return lambda: attention(q[0], k[0], v[0], **options)[None]
+    if case.page_size:
+        k, v, paging = _in_pages(case, case.page_size, k, v)
+        options |= paging
     if dout is None:
         return functools.partial(attention, q, k, v, **options)
     if hasattr(q, "requires_grad"):
@@ -41,6 +44,23 @@ def _ours(scores: Options, case: Case, q: Any, k: Any, v: Any, dout: Any = None)
     return lambda: attention_backward(
         dout, q, k, v, *attention(q, k, v, return_lse=True, **options), **options
     )[:3]
+
+
+def _ours_widened(case: Case, q: Any, k: Any, v: Any) -> Thunk:
+    return _ours({}, case, q, k.to(q.dtype), v.to(q.dtype))
+
+
+def _in_pages(case: Case, size: int, k: Any, v: Any) -> tuple[Any, Any, Options]:
+    """The pages lie in random order."""
+    import torch
+
+    order = torch.randperm(case.batch * case.length // size, device=k.device)
+    k, v = (
+        x.view(torch.uint8).reshape(len(order), size, x.shape[2], -1)[order].view(x.dtype)
+        for x in (k, v)
+    )
+    table = order.argsort().int().reshape(case.batch, -1)
+    return k, v, {"page_table": table, "kv_lengths": table.new_full((case.batch,), case.length)}
 
 
 def _offsets(case: Case, like: Any) -> Any:
@@ -129,7 +149,8 @@ def _triangle(function: Callable[..., Any], scores: Options, case: Case, *inputs
 
 def _flash_attention_3(module: Any, case: Case, q: Any, k: Any, v: Any, dout: Any = None) -> Thunk:
     if not case.packed:
-        forward = functools.partial(module.flash_attn_func, causal=case.causal)
+        splits = {"num_splits": 0} if case.queries else {}  # 0 lets it choose
+        forward = functools.partial(module.flash_attn_func, causal=case.causal, **splits)
         return _through_autograd(case, forward, q, k, v, dout)
     packing = [_offsets(case, q)] * 2 + [max(case.packed)] * 2
     return lambda: module.flash_attn_varlen_func(q[0], k[0], v[0], *packing, causal=case.causal)[
@@ -165,7 +186,7 @@ def peers(case: Case, machine: Machine, scores: Options) -> dict[str, Binder]:
     found: dict[str, Binder] = {
         name: functools.partial(_pytorch, backend, scores)
         for name, (backend, takes) in _PYTORCH_BACKENDS.items()
-        if case.scores in takes and not case.packed
+        if case.scores in takes and not case.packed and not case.float8
     }
     if case.scores is not None:
         return found | ({} if "dropout" in scores else {"Flex": functools.partial(_flex, scores)})
@@ -178,7 +199,7 @@ def peers(case: Case, machine: Machine, scores: Options) -> dict[str, Binder]:
 
 
 def contenders(case: Case, machine: Machine, scores: Options) -> dict[str, tuple[Binder, Case]]:
-    """Return each contender, and the case that it computes. Two options race our own plain call."""
+    """Return each contender, and the case that it computes. Some race our own plain call."""
     if case.triangle:
         functions: dict[str, Callable[..., Any]] = {OURS: triangle_attention}
         if module := _try_import("cuequivariance_ops_torch"):
@@ -188,6 +209,17 @@ def contenders(case: Case, machine: Machine, scores: Options) -> dict[str, tuple
     ours: dict[str, tuple[Binder, Case]] = {OURS: (bind, case)}
     if case.window:
         return ours | {"anyattn causal": (bind, replace(case, window=None))}
+    if case.float8 == "cache":
+        return ours | {"anyattn bfloat16": (_ours_widened, case)}
+    if case.page_size:
+        together = replace(case, page_size=None)
+        ours["anyattn contiguous"] = bind, together
+        if case.queries:
+            lengths = machine.torch.full((case.batch,), case.length, device=machine.device)
+            ours["with kv_lengths"] = functools.partial(_ours, {"kv_lengths": lengths}), together
+        return ours
+    if case.latent:
+        return ours
     if case.deterministic:
         return ours | {"anyattn default": (bind, replace(case, deterministic=False))}
     return ours | {name: (peer, case) for name, peer in peers(case, machine, scores).items()}

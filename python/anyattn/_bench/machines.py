@@ -110,7 +110,7 @@ class TorchCpu(NumpyCpu):
         return array.double()
 
     def to_float64(self, array: Any) -> np.ndarray[Any, Any]:
-        return np.asarray(array.detach().cpu().double())
+        return np.asarray(array.detach().double().cpu())
 
 
 class TorchCuda(TorchCpu):

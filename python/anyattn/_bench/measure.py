@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ SUSTAINED_BURST_SECONDS = 1.0
 # A pass on a GPU shorter than this would show a peer's Python and not its kernel.
 GRAPH_BELOW_SECONDS = 1.2e-3
 _CALLS_A_GRAPH = 4
+_ELEMENTS_BEYOND_L2 = 2**26  # of k alone
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Row:
     graphed: bool = False
     seconds: dict[str, float] = field(default_factory=dict)
     bytes_beyond_output: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -56,23 +59,39 @@ def measure(
     """If `peers` has any names, no others are timed."""
     row = Row(suite, str(case), case.flops)
     calls: dict[str, Thunk] = {}
+    sets = _sets_of_inputs(case, machine)
     with _recording_failure(row, OURS):
         inputs = inputs_of(case, machine)
+        others = [inputs_of(case, machine) for _ in range(sets - 1)]
         options = score_options(case, machine)
         for name, (bind, computed) in contenders(case, machine, options).items():
             if peers and name not in (OURS, *peers):
                 continue
             with _recording_failure(row, name):
                 call = bind(computed, *inputs)
-                check(computed, machine, inputs, options, call())
+                row.errors[name] = check(computed, machine, inputs, options, call())
                 if not measures_memory(suite):
-                    calls[name] = call
+                    calls[name] = _in_turn([call, *(bind(computed, *x) for x in others)])
                 elif (peak := machine.peak_bytes(call)) is not None:
                     results = inputs[: 1 if case.passes == "forward" else 3]
                     row.bytes_beyond_output[name] = max(0, peak - sum(x.nbytes for x in results))
     burst = SUSTAINED_BURST_SECONDS if sustained else BURST_SECONDS
-    _race(row, calls, machine, burst, GRAPH_BELOW_SECONDS * (2 if case.passes == "both" else 1))
+    _race(
+        row, calls, machine, burst, GRAPH_BELOW_SECONDS * (2 if case.passes == "both" else 1) * sets
+    )
+    row.seconds = {name: seconds / sets for name, seconds in row.seconds.items()}
     return row
+
+
+def _sets_of_inputs(case: Case, machine: Machine) -> int:
+    """Decoding would otherwise read a small cache from L2."""
+    if case.queries is None or machine.device != "cuda":
+        return 1
+    return math.ceil(_ELEMENTS_BEYOND_L2 * (2 if case.float8 else 1) / math.prod(case.shapes[1]))
+
+
+def _in_turn(calls: list[Thunk]) -> Thunk:
+    return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
 
 
 def _race(

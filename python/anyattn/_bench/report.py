@@ -17,14 +17,16 @@ def rate_unit(device: str) -> tuple[str, float]:
 def _quantity(suite: str, device: str) -> str:
     if measures_memory(suite):
         return "MB beyond the results"
+    if suite.startswith("decoding"):
+        return "us"
     return "ms" if suite.startswith("triangle") else rate_unit(device)[0]
 
 
 def _figure(row: Row, name: str, device: str) -> float:
     if name not in row.seconds:
         return row.bytes_beyond_output.get(name, 0) / 1e6
-    if _quantity(row.suite, device) == "ms":
-        return 1e3 * row.seconds[name]
+    if per_second := {"ms": 1e3, "us": 1e6}.get(_quantity(row.suite, device)):
+        return per_second * row.seconds[name]
     return row.flops / row.seconds[name] / rate_unit(device)[1]
 
 
@@ -43,7 +45,8 @@ def _cell(row: Row, name: str, device: str) -> str:
         return f"{figure:.3f}"
     if name not in row.seconds:
         return ""
-    return f"{figure:.0f}" if figure >= 100 else f"{figure:#.3g}"
+    error = f" (error {row.errors[name]:.2%})" if row.suite == "float8" else ""
+    return (f"{figure:.0f}" if figure >= 100 else f"{figure:#.3g}") + error
 
 
 def _markdown(lines: list[list[str]]) -> str:

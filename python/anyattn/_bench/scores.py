@@ -12,6 +12,13 @@ Options = dict[str, Any]
 
 def inputs_of(case: Case, machine: Machine) -> list[Any]:
     dtype = case.dtype or machine.dtype
+    if case.latent:
+        q, k = (machine.randn(shape, dtype) for shape in case.shapes[:2])
+        return [q, k, k[..., : case.latent]]
+    if case.float8:
+        q, k, v = (machine.randn(shape, dtype) for shape in case.shapes)
+        narrow = [x.to(machine.torch.float8_e4m3fn) for x in (q, k, v)]
+        return [q, *narrow[1:]] if case.float8 == "cache" else narrow
     if case.triangle in (None, "a model's views"):
         return [machine.randn(shape, dtype) for shape in case.shapes]
     return [machine.randn((n, h, s, d), dtype).swapaxes(1, 2) for n, s, h, d in case.shapes]

@@ -35,16 +35,16 @@ def of(name: str, array: object) -> Framework:
     return framework
 
 
-def require_same(framework: Framework, arrays: Mapping[str, Any]) -> None:
-    q = arrays["q"]
+def require_same(framework: Framework, arrays: Mapping[str, Any], leader: str = "q") -> None:
+    first = arrays[leader]
     for name, array in arrays.items():
-        if type(array) is type(q):
+        if type(array) is type(first):
             continue
-        theirs, ours = of(name, array).name_for(array), framework.name_for(q)
+        theirs, ours = of(name, array).name_for(array), framework.name_for(first)
         if theirs != ours:
             raise TypeError(
-                f"attention: {name} is a {theirs} array but q is a {ours} array; all arrays must "
-                f"come from one framework. Convert {name} with {ours}'s from_dlpack."
+                f"attention: {name} is a {theirs} array but {leader} is a {ours} array; all arrays "
+                f"must come from one framework. Convert {name} with {ours}'s from_dlpack."
             )
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from .. import _core
 from .._info import CPU
 from .._options import from_list
-from .base import EagerFramework, Layout
+from .base import EagerFramework
+from .layouts import Layout
 
 _LEGACY_DEFAULT_STREAM = 1  # to DLPack and to CUDA alike
 

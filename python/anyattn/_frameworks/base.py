@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _core
+from .layouts import Layout, with_out, writable
+from .merging import Parts, plan_merge
 
-# A shape, its strides in elements, and a dtype's name.
-Layout = tuple[Sequence[int], Sequence[int], str]
-
+CACHES = ("k_cache", "v_cache")
+WRITTEN = ("out", *CACHES)  # the caller's arrays that a copy cannot stand in for
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _LIKE_Q = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")  # [*batch, tokens, heads, dim]
 NO_SLOPE_GRADIENT = (
@@ -102,6 +103,14 @@ class Framework(ABC):
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         """Return a forward call's plan, or its backward pass's. See `plan_either`."""
 
+    @abstractmethod
+    def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        """Run `append_kv`, and return the caches, at least, by name."""
+
+    @abstractmethod
+    def merge(self, parts: Parts, out: Any, out_dtype: str | None) -> tuple[Any, Any]:
+        """Return out and lse."""
+
 
 class EagerFramework(Framework):
     """One whose arrays are memory that a kernel can be given at once."""
@@ -128,7 +137,7 @@ class EagerFramework(Framework):
         except (BufferError, RuntimeError, TypeError) as error:
             raise TypeError(
                 f"attention: {name} ({array.dtype}) cannot be passed through DLPack: {error}. It "
-                "must be an ordinary strided array of float16, bfloat16, float32 or float64."
+                "must be an ordinary strided array of a float type."
             ) from None
 
     def run(self, call: Call) -> dict[str, Any]:
@@ -148,33 +157,39 @@ class EagerFramework(Framework):
         results = {name: self.empty(layout, like) for name, layout in layouts.items()}
         for name, array in results.items():
             arguments[name] = writable(name, self.tensor(name, array))
-        workspace = None
-        if size := plan.workspace_bytes:
-            workspace = self.tensor("workspace", self.empty(((size,), (1,), "uint8"), like))
-        _core.run(plan, arguments, workspace, self.stream(like))
+        _core.run(plan, arguments, self._workspace(plan.workspace_bytes, like), self.stream(like))
         return results
+
+    def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        tensors = {name: self.tensor(name, x) for name, x in arrays.items()}
+        for name in tensors.keys() & CACHES:
+            writable(name, tensors[name])
+        _core.append_kv(settings | tensors, self.stream(arrays["k"]))
+        return arrays
+
+    def merge(self, parts: Parts, out: Any, out_dtype: str | None) -> tuple[Any, Any]:
+        like, tensors = parts.outs[0], parts.mapped(self.tensor)
+        layouts, size = plan_merge(
+            tensors, None if out is None else self.tensor("out", out), out_dtype
+        )
+        results = {"out": out} | {name: self.empty(x, like) for name, x in layouts.items()}
+        out_tensor, lse_tensor = (
+            writable(name, self.tensor(name, x)) for name, x in results.items()
+        )
+        _core.merge(tensors, out_tensor, lse_tensor, self._workspace(size, like), self.stream(like))
+        return results["out"], results["lse"]
+
+    def _workspace(self, size: int, like: Any) -> _core.Tensor | None:
+        return (
+            self.tensor("workspace", self.empty(((size,), (1,), "uint8"), like)) if size else None
+        )
 
 
 def output_layouts(arguments: dict[str, Any], call: Call) -> dict[str, Layout]:
     """Check the inputs, and return the results that remain to be allocated."""
     natural = _core.output_layouts(arguments)
     layouts: dict[str, Layout] = {name: natural[name] for name in call.results}
-    if call.is_backward:
-        return layouts
-    shape, strides, dtype = layouts["out"]
-    if call.out_dtype not in (None, dtype, "float32"):
-        raise TypeError(
-            f"attention: out_dtype is {call.out_dtype}; it must be q's dtype, {dtype}, or float32."
-        )
-    if (out := arguments.get("out")) is None:
-        return layouts | {"out": (shape, strides, call.out_dtype or dtype)}
-    if call.out_dtype not in (None, writable("out", out).dtype):
-        raise TypeError(
-            f"attention: out is {out.dtype} but out_dtype is {call.out_dtype}; they must agree. "
-            "Leave out_dtype out."
-        )
-    del layouts["out"]
-    return layouts
+    return layouts if call.is_backward else with_out(layouts, arguments.get("out"), call.out_dtype)
 
 
 def plan_call(
@@ -198,9 +213,3 @@ def plan_either(arguments: dict[str, Any], call: Call, target: str, backward: bo
 def _with_stand_ins(arguments: dict[str, Any], layouts: dict[str, Layout]) -> dict[str, Any]:
     device = arguments["q"].device
     return arguments | {name: _core.Tensor(*layout, device) for name, layout in layouts.items()}
-
-
-def writable(name: str, tensor: _core.Tensor) -> _core.Tensor:
-    if not tensor.writable:
-        raise ValueError(f"attention: {name} is read-only; it must be a writable array.")
-    return tensor

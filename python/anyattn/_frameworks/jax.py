@@ -11,16 +11,19 @@ from jax.custom_derivatives import SymbolicZero
 
 from .. import _core
 from .._info import CPU
-from .._options import from_list
+from .._options import DESCALES, from_list
 from . import jax_ffi, jax_sharding, mapping
 from .base import DIFFERENTIABLE, NO_SLOPE_GRADIENT, Call, Framework, plan_either
+from .merging import Parts, merge_formula, plan_merge
 
 Arrays = dict[str, Any]
+
+_IMMUTABLE = "attention: out cannot be used with JAX, whose arrays are immutable. Use the result."
 
 # The values of JAX's switch that ask for no more than TF32. Left unset, it asks for nothing.
 _ALLOW_TF32 = (
     *("default", "high", "bfloat16", "tensorfloat32"),
-    *("F16_F16_F32", "BF16_BF16_F32", "TF32_TF32_F32"),
+    *("F16_F16_F16", "F16_F16_F32", "BF16_BF16_BF16", "BF16_BF16_F32", "TF32_TF32_F32"),
 )
 
 
@@ -35,7 +38,7 @@ def _launch(call: Call) -> Arrays:
     @mappable.def_vmap
     def batched(size: int, is_mapped: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
         mapped = {name: x for name, x in arrays.items() if is_mapped[0][name]}
-        if mapping.is_packed(outline._replace(arrays=arrays)):
+        if mapping.needs_a_loop(outline._replace(arrays=arrays)):
             results = jax.lax.map(lambda row: mappable(arrays | row), mapped)
         else:
             whole = outline._replace(arrays={name: x[None] for name, x in arrays.items()} | mapped)
@@ -62,6 +65,10 @@ def _differentiable(call: Call) -> Arrays:
         perturbed = {name for name, x in primals.items() if x.perturbed}
         if "alibi_slopes" in perturbed:
             raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Call jax.lax.stop_gradient on"))
+        for name in perturbed.intersection(DESCALES):
+            raise _core.UnsupportedError(
+                f"attention: {name} has no gradient. Call jax.lax.stop_gradient on it."
+            )
         wanted = jax.numpy.zeros((0, *(int(name in perturbed) for name in DIFFERENTIABLE)))
         arrays = {name: x.value for name, x in primals.items()}
         results = _launch(outline._replace(arrays=arrays, results=("out", "lse")))
@@ -89,6 +96,14 @@ def attention(
     swap = functools.partial(jax_ffi.swapped_if_heads_first, dict(settings))
     call = Call(swap(jax_sharding.varying_alike(arrays)), dict(settings), results, out_dtype)
     return swap(_launch(call) if call.is_backward else _differentiable(call))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def append_kv(arrays: Arrays, settings: tuple[Any, ...]) -> Arrays:
+    arrays = jax_sharding.varying_alike(arrays)
+    caches = jax_ffi.append(arrays, dict(settings))
+    alike = jax_sharding.varying_alike(caches | {"k": arrays["k"]})
+    return {name: alike[name] for name in caches}
 
 
 class Jax(Framework):
@@ -121,10 +136,22 @@ class Jax(Framework):
     def run(self, call: Call) -> Arrays:
         call = _with_seed_in_words(call)
         _check_placement(call)
-        if jax.config.jax_default_matmul_precision in _ALLOW_TF32:
+        if jax.default_matmul_precision.value in _ALLOW_TF32:
             call = call.allowing_tf32()
         settings = tuple(call.settings.items())
         return dict(attention(call.arrays, settings, call.results, call.out_dtype))
+
+    def append(self, arrays: Arrays, settings: dict[str, Any]) -> Arrays:
+        return dict(append_kv(arrays, tuple(settings.items())))
+
+    def merge(self, parts: Parts, out: Any, out_dtype: str | None) -> tuple[Any, Any]:
+        """XLA fuses the formula, and can differentiate and shard it."""
+        if out is not None:
+            raise ValueError(_IMMUTABLE)
+        described = parts.mapped(lambda _, x: jax_ffi.stand_in(x, (CPU, 0)))
+        layout = plan_merge(described, None, out_dtype)[0]["out"]
+        out, lse = merge_formula(parts, jax.numpy)
+        return out.astype(layout[2]), lse
 
     def run_heads_first(self, call: Call) -> Arrays:
         """JAX has no views. The axes are swapped under jit, and again at the custom call."""
@@ -150,9 +177,7 @@ def _is_concrete(array: Any) -> bool:
 
 def _check_placement(call: Call) -> None:
     if call.given_out is not None:
-        raise ValueError(
-            "attention: out cannot be used with JAX, whose arrays are immutable. Use the result."
-        )
+        raise ValueError(_IMMUTABLE)
     placed = [(n, x.devices()) for n, x in call.arrays.items() if _is_concrete(x) and x.committed]
     for name, devices in placed[1:]:
         if devices != placed[0][1]:

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from .. import _core
 from .._info import CPU, CUDA
-from .base import Call, output_layouts, plan_call, with_heads_swapped
+from .base import CACHES, Call, output_layouts, plan_call, with_heads_swapped
 
 Device = tuple[int, int]
 _TARGET = "anyattn"
@@ -46,10 +46,12 @@ def dlpack_device(platform: str, index: int = 0) -> Device:
     return (CPU, 0) if platform == "cpu" else (CUDA, index)
 
 
+def stand_in(array: Any, device: Device) -> _core.Tensor:
+    return _core.Tensor(array.shape, (), array.dtype.name, device)
+
+
 def stand_ins(call: Call, device: Device) -> dict[str, Any]:
-    return call.settings | {
-        name: _core.Tensor(x.shape, (), x.dtype.name, device) for name, x in call.arrays.items()
-    }
+    return call.settings | {name: stand_in(x, device) for name, x in call.arrays.items()}
 
 
 def _lower_check(context: Any, operand: Any, *, check: Callable[[Device], object]) -> list[Any]:
@@ -85,18 +87,39 @@ def swapped_if_heads_first(settings: dict[str, Any], arrays: dict[str, Any]) -> 
     return with_heads_swapped(arrays) if settings.get(HEADS_FIRST) else arrays
 
 
+def _attributes(settings: dict[str, Any], operands: Any, results: Any) -> dict[str, Any]:
+    """The handler finds its buffers through these."""
+    places = {f"{name}_operand": index for index, name in enumerate(operands)}
+    places |= {f"{name}_result": index for index, name in enumerate(results)}
+    wide = {bool: np.bool_, int: np.int64, float: np.float64}
+    return {name: wide[type(x)](x) for name, x in (settings | places).items()}
+
+
 def custom_call(call: Call) -> dict[str, Any]:
-    """The handler finds its buffers through the attributes that are made here."""
     swap = functools.partial(swapped_if_heads_first, call.settings)
     results = result_shapes(call)
     if call.settings.get(HEADS_FIRST):
         results |= jax.eval_shape(with_heads_swapped, results)
-    places = {f"{name}_operand": index for index, name in enumerate(call.arrays)}
-    places |= {f"{name}_result": index for index, name in enumerate(results)}
-    wide = {bool: np.bool_, int: np.int64, float: np.float64}
-    attributes = {name: wide[type(x)](x) for name, x in (call.settings | places).items()}
+    attributes = _attributes(call.settings, call.arrays, results)
     launch = jax.ffi.ffi_call(_TARGET, list(results.values()))
     return swap(dict(zip(results, launch(*swap(call.arrays).values(), **attributes), strict=True)))
+
+
+def append(arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the caches. They are the last operands, and the handler sees them as results."""
+    _core.validate_append(stand_ins(Call(arrays, settings, ()), (CPU, 0)))
+    caches = {name: x for name, x in arrays.items() if name in CACHES}
+    others = {name: x for name, x in arrays.items() if name not in CACHES}
+    launch = jax.ffi.ffi_call(
+        _TARGET,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in caches.values()],
+        input_output_aliases={len(others) + index: index for index in range(len(caches))},
+        vmap_method="sequential",
+    )
+    before = {f"{name}_before": len(others) + index for index, name in enumerate(caches)}
+    attributes = _attributes(settings | before, others, caches)
+    results = launch(*others.values(), *caches.values(), **attributes)
+    return dict(zip(caches, results, strict=True))
 
 
 _register_handlers()

@@ -10,7 +10,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._options import AFTER_BATCH, DROPOUT_OFFSETS, OFFSETS
+from .._options import AFTER_BATCH, DESCALES, DROPOUT_OFFSETS, OFFSETS
 from . import jax_ffi, mapping
 from .base import Call
 
@@ -32,6 +32,7 @@ def _label_axes(call: Call) -> dict[str, Labels]:
     arrays = call.arrays | jax_ffi.result_shapes(call)
     *batch, _, heads, _ = arrays["q"].shape
     key_heads = _HEADS if arrays["k"].shape[-2] == heads else _KEY_HEADS
+    of_heads = {"heads": (_HEADS, heads), "key heads": (key_heads, arrays["k"].shape[-2])}
 
     # Dropout's offset can place a shard only if the numbers of its sequences form one run.
     splittable = (
@@ -43,12 +44,13 @@ def _label_axes(call: Call) -> dict[str, Labels]:
         if name in OFFSETS or not shape:
             return [None] * len(shape)
         name = name[1:] if name in ("dbias", "dsinks", "dlse") else name
-        axes: list[tuple[str | None, int]] = [*leading]
+        paged = name in _KEY_SIDE and "page_table" in arrays
+        axes: list[tuple[str | None, int]] = [] if paged else [*leading]
         if name == "seed":
             axes = [*axes[: len(shape) - 1], (None, 2)]
         elif name == "lse" or name in AFTER_BATCH:
             last = AFTER_BATCH.get(name, ("heads", "queries"))
-            axes += [(_HEADS if axis == "heads" else None, heads) for axis in last]
+            axes += [of_heads.get(axis, (None, 0)) for axis in last]
         else:
             axes += [(None, 0), (key_heads if name in _KEY_SIDE else _HEADS, shape[-2]), (None, 0)]
         axes = ([(None, 0)] * len(shape) + axes)[-len(shape) :]
@@ -123,6 +125,9 @@ def _run_shard(labels: Mapping[str, Labels], call: Call, split: Split, mesh: Any
         sharers = _devices(mesh, split[_HEADS]) // call.arrays["k"].shape[-2]
         head = jax.lax.axis_index(split[_HEADS]) // sharers
         mine = {n: jax.lax.dynamic_slice_in_dim(call.arrays[n], head, 1, -2) for n in "kv"}
+        for name in DESCALES:
+            if _KEY_HEADS in labels.get(name, ()):
+                mine[name] = jax.lax.dynamic_slice_in_dim(call.arrays[name], head, 1, -1)
         results = jax_ffi.custom_call(call._replace(arrays=call.arrays | mine))
         for name in results.keys() & {"dk", "dv"}:
             zeros = jax.numpy.zeros_like(call.arrays[name[1:]])

@@ -12,8 +12,12 @@ Arrays = dict[str, Any]
 
 
 def is_packed(call: Call) -> bool:
-    """Such a call can have no more batch axes, so it is mapped by a loop."""
     return any(name in call.arrays for name in OFFSETS)
+
+
+def needs_a_loop(call: Call) -> bool:
+    """Packed tokens and pages can have no batch axes."""
+    return is_packed(call) or "page_table" in call.arrays
 
 
 def run_batched(

@@ -10,7 +10,8 @@ import numpy as np
 from .. import _core
 from .._options import from_list
 from .array_api import capsule, in_memory_order
-from .base import EagerFramework, Layout
+from .base import WRITTEN, EagerFramework
+from .layouts import Layout
 
 
 def export_any_dtype(array: Any, stream: int | None = None) -> _core.Tensor:
@@ -31,7 +32,7 @@ class NumPy(EagerFramework):
             return export_any_dtype(array)
         except BufferError:
             # DLPack cannot express a swapped byte order, nor strides between whole elements.
-            if name == "out":
+            if name in WRITTEN:
                 raise
             return export_any_dtype(array.astype(array.dtype.newbyteorder("=")))
 

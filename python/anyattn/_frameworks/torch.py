@@ -8,8 +8,9 @@ import torch
 from torch.autograd import forward_ad
 
 from .. import _core, _options
-from . import torch_autograd
+from . import torch_autograd, torch_inference
 from .base import NO_SLOPE_GRADIENT, Call
+from .merging import Parts
 from .torch_tensors import Tensors
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
@@ -19,7 +20,10 @@ def _autocast(call: Call) -> Call:
     device = call.arrays["q"].device.type
     if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return call
-    dtype = torch.get_autocast_dtype(device)
+    # A cache is too large to cast on every call, so there q follows it.
+    cached = call.arrays["k"].dtype
+    follows = "page_table" in call.arrays and cached is not torch.float8_e4m3fn
+    dtype = cached if follows else torch.get_autocast_dtype(device)
     arrays = {
         name: x.to(dtype) if name in ("q", "k", "v") and x.dtype in _AUTOCAST else x
         for name, x in call.arrays.items()
@@ -51,6 +55,12 @@ def _refuse_tangents(call: Call) -> None:
             )
 
 
+def _refuse_learned_descales(call: Call) -> None:
+    for name in _options.DESCALES:
+        if name in call.arrays and call.arrays[name].requires_grad and torch.is_grad_enabled():
+            raise _core.UnsupportedError(f"attention: {name} has no gradient. Detach it.")
+
+
 class PyTorch(Tensors):
     def run(self, call: Call) -> dict[str, Any]:
         if forward_ad._current_level >= 0:
@@ -58,6 +68,8 @@ class PyTorch(Tensors):
         slopes = call.arrays.get("alibi_slopes")
         if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
             raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
+        if call.arrays["k"].dtype is torch.float8_e4m3fn:
+            _refuse_learned_descales(call)
         call = _autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
         return torch_autograd.run(call) if call.given_out is None else self._run_into(call)
 
@@ -65,6 +77,12 @@ class PyTorch(Tensors):
         if _lacks_seed(call):
             call = call._replace(settings=call.settings | {"seed": 0})
         return super().explain(_autocast(call), target, backward)
+
+    def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        return torch_inference.append(arrays, settings)
+
+    def merge(self, parts: Parts, out: Any, out_dtype: str | None) -> tuple[Any, Any]:
+        return torch_inference.merge(parts, out, out_dtype)
 
     def _run_into(self, call: Call) -> dict[str, Any]:
         for name, tensor in call.arrays.items():

@@ -49,11 +49,15 @@ def _needs_gradient(call: Call) -> bool:
 
 
 def is_traced(call: Call) -> bool:
+    return are_traced(list(call.arrays.values()))
+
+
+def are_traced(tensors: list[Any]) -> bool:
     """Whether anything is watching the operators, or a tensor has no memory of its own."""
     return (
         torch.compiler.is_compiling()
-        or any(type(x) not in _PLAIN for x in call.arrays.values())
-        or call.arrays["q"].is_meta
+        or any(type(x) not in _PLAIN for x in tensors)
+        or tensors[0].is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()

@@ -48,6 +48,14 @@ _OPTIONS = {
     "dropout_key": "SymInt?",
     "dropout_offset_array": "Tensor?",
     "tf32": "bool?",
+    "page_table_array": "Tensor?",
+    "num_splits": "SymInt?",
+    "q_descale": "float?",
+    "q_descale_array": "Tensor?",
+    "k_descale": "float?",
+    "k_descale_array": "Tensor?",
+    "v_descale": "float?",
+    "v_descale_array": "Tensor?",
 }
 _OPTION_NAMES = tuple((name.removesuffix("_array"), name.endswith("_array")) for name in _OPTIONS)
 _OPTION_SCHEMA = ", ".join(f"{kind} {name}=None" for name, kind in _OPTIONS.items())
@@ -125,8 +133,9 @@ def _fake(call: Call) -> dict[str, Any]:
         inputs = {name: call.arrays[name[1:]] for name in call.results}
         return {name: _empty_in_order(x, x.shape, x.dtype) for name, x in inputs.items()}
     *batch, queries, heads, _ = q.shape
-    dtype = torch.float32 if call.out_dtype == "float32" else q.dtype
-    lse = q.new_empty((*batch, heads, queries), dtype=torch.promote_types(q.dtype, torch.float32))
+    usual = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
+    dtype = torch.float32 if call.out_dtype == "float32" else usual
+    lse = q.new_empty((*batch, heads, queries), dtype=torch.promote_types(usual, torch.float32))
     return {"out": _empty_in_order(q, (*q.shape[:-1], v.shape[-1]), dtype), "lse": lse}
 
 
@@ -134,7 +143,7 @@ def _mapped(call: Call, axes: dict[str, int], size: int) -> dict[str, Any]:
     """Run `size` calls at once. `axes` has the arrays that differ between them."""
     arrays = {n: x.movedim(axes[n], 0) if n in axes else x[None] for n, x in call.arrays.items()}
     _require_axes(arrays["q"].dim() - 1, arrays["v"].dim() - 1)
-    if mapping.is_packed(call):
+    if mapping.needs_a_loop(call):
         rows = [{n: x[i if n in axes else 0] for n, x in arrays.items()} for i in range(size)]
         parts = [dispatch(call._replace(arrays=row)) for row in rows]
         return {name: torch.stack([part[name] for part in parts]) for name in call.results}

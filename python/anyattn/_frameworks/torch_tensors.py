@@ -11,7 +11,9 @@ from torch.utils.dlpack import to_dlpack
 from .. import _core
 from .._info import CPU, CUDA
 from .._options import from_list
-from .base import Call, EagerFramework, Layout
+from .base import CACHES, WRITTEN, Call, EagerFramework
+from .layouts import Layout
+from .merging import Parts
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -47,11 +49,13 @@ class Tensors(EagerFramework):
 
     def export(self, name: str, array: Any) -> _core.Tensor:
         if array.is_neg():  # a lazy negation, which DLPack would drop
-            if name == "out":
+            if name in WRITTEN:
                 raise BufferError("it is a negated view")
             array = array.resolve_neg()
         if array._is_zerotensor():  # a gradient of zeros that has no memory
             array = torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+        if array.dtype is torch.float8_e4m3fn:  # which an older PyTorch will not export
+            return _core.Tensor(to_dlpack(array.view(torch.uint8)), _name_of(array.dtype))
         # Unlike __dlpack__, this takes a tensor on any device and makes no stream wait.
         return _core.Tensor(to_dlpack(array))
 
@@ -71,6 +75,18 @@ class Tensors(EagerFramework):
         results = super().run(call)
         if call.given_out is not None:
             torch.autograd.graph.increment_version(call.given_out)
+        return results
+
+    def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        super().append(arrays, settings)
+        for name in arrays.keys() & CACHES:
+            torch.autograd.graph.increment_version(arrays[name])
+        return arrays
+
+    def merge(self, parts: Parts, out: Any, out_dtype: str | None) -> tuple[Any, Any]:
+        results = super().merge(parts, out, out_dtype)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
         return results
 
 

@@ -1,0 +1,11 @@
+// The CPU's `append_kv` and `merge`.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace anyattn::cpu {
+
+void append(const core::Appending& appending, const core::Device& device, const Context& context);
+void merge(const core::Merging& merging, const core::Device& device, const Context& context);
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,32 @@
+// Kernels that start before the one ahead of them in the stream has ended. See runtime::Grid.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/warp.cuh"
+
+namespace anyattn::ptx {
+
+/// A thread of such a kernel must call this before it touches global memory, and some thread must
+/// in any case. The next kernel may then start in turn.
+ANYATTN_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// Has a warp fetch all of a kernel's argument at once. Otherwise each first use of a part of it
+/// waits for L2, one after another.
+template <class Argument>
+ANYATTN_DEVICE void prefetch_argument(const Argument& argument) {
+  constexpr uint32_t kLine = 64;
+  uint32_t all = 0;
+#pragma unroll
+  for (uint32_t first = 0; first < sizeof(Argument); first += kLine * kLanes) {
+    const uint32_t byte = min(first + lane_index() * kLine, uint32_t{sizeof(Argument) - 4});
+    all |= reinterpret_cast<const uint32_t*>(&argument)[byte / 4];
+  }
+  if (all == 0x5eed) __nanosleep(0);  // a harmless use, which ptxas cannot drop
+}
+
+}  // namespace anyattn::ptx

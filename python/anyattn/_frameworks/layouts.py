@@ -1,0 +1,40 @@
+"""Results that are still to be allocated, and those that the caller gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from .. import _core
+
+# A shape, its strides in elements, and a dtype's name.
+Layout = tuple[Sequence[int], Sequence[int], str]
+
+
+def with_out(
+    layouts: Mapping[str, Layout], out: _core.Tensor | None, out_dtype: str | None
+) -> dict[str, Layout]:
+    """Apply `out=` and `out_dtype=` to the layouts that the core gives."""
+    shape, strides, dtype = layouts["out"]
+    check_out_dtype(out_dtype, dtype)
+    if out is None:
+        return {**layouts, "out": (shape, strides, out_dtype or dtype)}
+    if out_dtype not in (None, writable("out", out).dtype):
+        raise TypeError(
+            f"attention: out is {out.dtype} but out_dtype is {out_dtype}; they must agree. "
+            "Leave out_dtype out."
+        )
+    return {name: layout for name, layout in layouts.items() if name != "out"}
+
+
+def check_out_dtype(out_dtype: str | None, usual: str) -> None:
+    if out_dtype not in (None, usual, "float32"):
+        allowed = usual if usual == "float32" else f"{usual} or float32"
+        raise TypeError(
+            f"attention: out_dtype is {out_dtype}; for these inputs it must be {allowed}."
+        )
+
+
+def writable(name: str, tensor: _core.Tensor) -> _core.Tensor:
+    if not tensor.writable:
+        raise ValueError(f"attention: {name} is read-only; it must be a writable array.")
+    return tensor

@@ -1,0 +1,78 @@
+"""PyTorch's `append_kv` and `merge`, eagerly and when traced or differentiated."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .layouts import check_out_dtype
+from .merging import Parts, merge_formula, plan_merge
+from .torch_autograd import are_traced
+from .torch_tensors import TENSORS
+
+# Exported programs store the operator's arguments, so a new one goes last, with a default.
+_ARRAYS = ("k_cache", "v_cache", "k", "v", "starts", "slots", "page_table", "cu_seqlens", "cos",
+           "sin", "k_descale", "v_descale")  # fmt: skip
+_SETTINGS = ("rotary_interleaved", "k_descale", "v_descale")
+_SCHEMA = (
+    "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor? starts, Tensor? slots, "
+    "Tensor? page_table, Tensor? cu_seqlens, Tensor? cos, Tensor? sin, Tensor? k_descale_array, "
+    "Tensor? v_descale_array, bool rotary_interleaved, float? k_descale, float? v_descale) -> ()"
+)
+
+
+def _append_flat(*arguments: Any) -> None:
+    def given(names: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+        return {name: x for name, x in zip(names, values, strict=False) if x is not None}
+
+    TENSORS.append(given(_ARRAYS, arguments), given(_SETTINGS, arguments[len(_ARRAYS) :]))
+
+
+def _append_each(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[None, None]:
+    for i in range(info.batch_size):
+        pairs = zip(arguments, axes, strict=True)
+        torch.ops.anyattn.append_kv(
+            *(x if axis is None else x.select(axis, i) for x, axis in pairs)
+        )
+    return None, None
+
+
+torch.library.define("anyattn::append_kv", _SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+torch.library.impl("anyattn::append_kv", "default", _append_flat)
+torch.library.register_fake("anyattn::append_kv", lambda *_: None)
+torch.library.register_vmap("anyattn::append_kv", _append_each)
+
+
+def append(arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    for name, tensor in arrays.items():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"attention: append_kv has no gradient, and {name} needs one. Call it under "
+                "torch.no_grad()."
+            )
+    if not are_traced(list(arrays.values())):
+        return TENSORS.append(arrays, settings)
+    torch.ops.anyattn.append_kv(
+        *(arrays.get(n) for n in _ARRAYS), *(settings.get(n) for n in _SETTINGS)
+    )
+    return arrays
+
+
+def merge(parts: Parts, out: Any, out_dtype: str | None) -> tuple[Any, Any]:
+    """The kernel runs only if nothing is watching. Otherwise PyTorch differentiates or fuses."""
+    tensors = [*parts.outs, *parts.lses] + ([] if out is None else [out])
+    recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    traced = are_traced(tensors) or forward_ad._current_level >= 0
+    if not recorded and not traced:
+        return TENSORS.merge(parts, out, out_dtype)
+    if recorded and out is not None:
+        raise ValueError("attention: out cannot be used under autodiff. Use the result.")
+    if not traced:
+        plan_merge(parts.mapped(TENSORS.tensor), None, out_dtype)
+    check_out_dtype(out_dtype, TENSORS.dtype_name(parts.outs[0].dtype, None))
+    merged, lse = merge_formula(parts, torch)
+    if out is not None:
+        return out.copy_(merged), lse
+    return merged.to(torch.float32 if out_dtype == "float32" else parts.outs[0].dtype), lse
