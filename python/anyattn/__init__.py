@@ -1,5 +1,6 @@
 """Exact, memory-efficient attention for PyTorch, JAX, CuPy and NumPy."""
 
+from . import compat, distributed
 from ._api import Gradients, attention, attention_backward, explain, triangle_attention
 from ._core import Plan, UnsupportedError
 from ._inference import append_kv, merge
@@ -16,6 +17,8 @@ __all__ = [
     "attention",
     "attention_backward",
     "build_info",
+    "compat",
+    "distributed",
     "explain",
     "merge",
     "triangle_attention",

@@ -16,7 +16,7 @@ from .torch_tensors import Tensors
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _autocast(call: Call) -> Call:
+def autocast(call: Call) -> Call:
     device = call.arrays["q"].device.type
     if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return call
@@ -40,9 +40,13 @@ def _lacks_seed(call: Call) -> bool:
     )
 
 
-def _with_fresh_seed(call: Call) -> Call:
+def fresh_seed(device: torch.device) -> torch.Tensor:
     """Drawn on the device, so that a CUDA graph draws anew on each replay."""
-    seed = torch.randint(2**32, (2,), device=call.arrays["q"].device)
+    return torch.randint(2**32, (2,), device=device)
+
+
+def _with_fresh_seed(call: Call) -> Call:
+    seed = fresh_seed(call.arrays["q"].device)
     return Call(call.arrays | {"seed": seed}, call.settings, call.results, call.out_dtype)
 
 
@@ -70,13 +74,13 @@ class PyTorch(Tensors):
             raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
         if call.arrays["k"].dtype is torch.float8_e4m3fn:
             _refuse_learned_descales(call)
-        call = _autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
+        call = autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
         return torch_autograd.run(call) if call.given_out is None else self._run_into(call)
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         if _lacks_seed(call):
             call = call._replace(settings=call.settings | {"seed": 0})
-        return super().explain(_autocast(call), target, backward)
+        return super().explain(autocast(call), target, backward)
 
     def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
         return torch_inference.append(arrays, settings)

@@ -1,0 +1,128 @@
+"""What the drop-ins cost: host time for a call, and a training step through transformers."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import anyattn
+import torch
+from anyattn import compat
+
+Thunk = Callable[[], Any]
+CALLS, ROUNDS = 100, 15
+
+
+def wait() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def race(calls: list[Thunk], repeats: int, rounds: int) -> list[float]:
+    """Return the median seconds of each. They take turns, after a round that is not counted."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(1 + rounds):
+        for call, found in zip(calls, samples, strict=True):
+            wait()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            wait()
+            found.append((time.perf_counter() - start) / repeats)
+    return [statistics.median(found[1:]) for found in samples]
+
+
+def pairs(device: str) -> dict[str, tuple[Thunk, Thunk]]:
+    """Each drop-in on tiny arrays, and the call of anyattn's own that does the same."""
+    import transformers
+
+    def ones(*shape: int) -> Any:
+        return torch.ones(shape, device=device, dtype=torch.bfloat16)
+
+    x, rows, bias = ones(1, 4, 4, 32), ones(1, 1, 4, 4, 32), ones(1, 1, 4, 4, 4)
+    packed, swapped, layer = x[0], x.transpose(1, 2), SimpleNamespace(is_causal=True)
+    offsets = torch.tensor([0, 4], dtype=torch.int32, device=device)
+    lengths, one = offsets[1:], x[:, :1]
+    fa2, fa3, sdpa = (
+        compat.flash_attn,
+        compat.flash_attn_interface,
+        compat.scaled_dot_product_attention,
+    )
+    registered = transformers.AttentionInterface()["anyattn"]
+
+    def dense() -> Any:
+        return anyattn.attention(x, x, x, causal=True)
+
+    return {
+        "flash_attn_func, version 2": (lambda: fa2.flash_attn_func(x, x, x, causal=True), dense),
+        "flash_attn_func, version 3": (lambda: fa3.flash_attn_func(x, x, x, causal=True), dense),
+        "flash_attn_varlen_func": (
+            lambda: fa2.flash_attn_varlen_func(packed, packed, packed, offsets, offsets, 4, 4),
+            lambda: anyattn.attention(
+                packed, packed, packed, cu_seqlens_q=offsets, cu_seqlens_k=offsets
+            ),
+        ),
+        "flash_attn_with_kvcache": (
+            lambda: fa3.flash_attn_with_kvcache(one, x, x, cache_seqlens=lengths),
+            lambda: anyattn.attention(one, x, x, kv_lengths=lengths),
+        ),
+        "scaled_dot_product_attention": (lambda: sdpa(x, x, x, is_causal=True), dense),
+        "transformers": (
+            lambda: registered(layer, swapped, swapped, swapped, None, dropout=0.0, scaling=0.2),
+            lambda: anyattn.attention(x, x, x, causal=True, scale=0.2),
+        ),
+        "triangle_attention": (
+            lambda: compat.cuequivariance.triangle_attention(rows, rows, rows, bias),
+            lambda: anyattn.triangle_attention(rows, rows, rows, bias),
+        ),
+    }
+
+
+def training_steps(device: str, tokens: int, layers: int) -> tuple[int, list[Thunk]]:
+    """Llama 3.2 1B's shape, with random weights. Return its size, and a step for each name."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        "llama", vocab_size=128256, hidden_size=2048, intermediate_size=8192,
+        num_hidden_layers=layers, num_attention_heads=32, num_key_value_heads=8,
+        max_position_embeddings=tokens, tie_word_embeddings=True, use_cache=False,
+    )  # fmt: skip
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        text = torch.randint(config.vocab_size, (1, tokens))
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step(implementation: str) -> None:
+        model.config._attn_implementation = implementation
+        model(text, labels=text).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return model.num_parameters(), [lambda: step("anyattn"), lambda: step("sdpa")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--layers", type=int, default=16, help="0 leaves the training step out")
+    arguments = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    compat.install("transformers")
+    for name, calls in pairs(device).items():
+        ours, native = race(list(calls), CALLS, ROUNDS)
+        print(f"{name}: {1e6 * (ours - native):.1f} us more than anyattn's {1e6 * native:.1f}")
+    if arguments.layers:
+        size, steps = training_steps(device, arguments.tokens, arguments.layers)
+        ours, sdpa = race(steps, 1, 7)
+        print(
+            f"A step of {size / 1e9:.2f}B parameters on {arguments.tokens} tokens: anyattn "
+            f"{1e3 * ours:.1f} ms, sdpa {1e3 * sdpa:.1f} ms, {sdpa / ours:.3f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What FlashAttention's interfaces share: their arguments, as anyattn's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import UnsupportedError
+
+Options = dict[str, Any]
+Window = tuple[int, int] | list[int] | Tensor
+
+
+def options_of(
+    scale: float | None, causal: bool, window_size: Window, softcap: float = 0.0, **others: Any
+) -> Options:
+    """Leave out whatever is switched off, since each option costs the call some time."""
+    options = {name: x for name, x in others.items() if x is not None and x is not False}
+    if scale is not None:
+        options["scale"] = scale
+    if causal:
+        options["causal"] = True
+    left, right = window_size
+    if left >= 0 or right >= 0:
+        options["window"] = (int(left) if left >= 0 else None, int(right) if right >= 0 else None)
+    if softcap > 0:
+        options["softcap"] = softcap
+    return options
+
+
+def used_keys(q: Tensor, k: Tensor, lengths: Tensor) -> Options:
+    """The last query lines up with the last used key. Where Sq == Sk, anyattn wants that said."""
+    if 1 < q.shape[1] == k.shape[1] and q.dim() == k.dim() == 4:
+        return {"kv_lengths": lengths, "q_lengths": torch.full_like(lengths, q.shape[1])}
+    return {"kv_lengths": lengths}
+
+
+def absorb_qv(
+    q: Tensor, k: Tensor, v: Tensor, qv: Tensor, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q . k + qv . v is one product over a longer head, whose first elements are the value."""
+    if qv.shape != (wanted := (*q.shape[:-1], v.shape[-1])) or k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(
+            f"attention: qv has shape {tuple(qv.shape)}, k {tuple(k.shape)} and v "
+            f"{tuple(v.shape)}. qv must be {wanted}, and k and v differ only in their last axis."
+        )
+    if options.keys() & {"q_descale", "k_descale", "v_descale"}:
+        raise UnsupportedError("attention: qv cannot be given with a descale.")
+    dim = v.shape[-1]
+    if _follows_in_memory(k, v):
+        joined = v.as_strided((*v.shape[:-1], dim + k.shape[-1]), v.stride())
+    else:
+        joined = torch.cat([v, k], -1)
+    return torch.cat([qv, q], -1), joined, joined[..., :dim]
+
+
+def _follows_in_memory(k: Tensor, v: Tensor) -> bool:
+    return (
+        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
+        and (k.dtype, k.stride(), 1) == (v.dtype, v.stride(), v.stride(-1))
+        and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
+        and k.storage_offset() == v.storage_offset() + v.shape[-1]
+    )
+
+
+def sequence_of_tokens(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Return each packed token's sequence and its place there. The last takes any left over."""
+    index = torch.arange(tokens, dtype=offsets.dtype, device=offsets.device)
+    sequence = torch.searchsorted(offsets[1:-1].contiguous(), index, right=True)
+    return sequence, index - offsets[sequence]

@@ -1,0 +1,146 @@
+"""`flash_attn_with_kvcache`, for both versions: rotate, append, attend."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._api import attention
+from .._inference import append_kv
+from ._flash import Options, absorb_qv, sequence_of_tokens, used_keys
+from ._rotary import rotated, widened
+
+_MOST_DECODED = 16  # queries. For more, a fixed num_splits would cost most of the speed.
+
+
+class Cache(NamedTuple):
+    k: Tensor
+    v: Tensor
+    lengths: int | Tensor | None  # before appending, with the left padding
+    rows: Tensor | None  # of the cache, or of the table
+    left_padding: Tensor | None
+    table: Tensor | None
+
+    @property
+    def capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[-1])
+
+
+class New(NamedTuple):
+    k: Tensor | None
+    v: Tensor | None
+    offsets: Tensor | None = None
+
+
+class Rotary(NamedTuple):
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+    starts: Tensor | None = None  # if not the cache's lengths
+    no_limit: tuple[int, int] | None = None  # a window's reach that is none, if not the capacity
+
+
+def splitting(num_splits: int, queries: int) -> int | None:
+    return num_splits if num_splits > 0 and queries <= _MOST_DECODED else None
+
+
+def attend(
+    q: Tensor, qv: Tensor | None, cache: Cache, new: New, rotary: Rotary, options: Options
+) -> Any:
+    for x in (q, qv, cache.k, cache.v, new.k, new.v):
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            with torch.no_grad():
+                return attend(q, qv, cache, new, rotary, options)
+    for x in (*new, rotary.cos, rotary.sin):
+        if x is not None:
+            _check(cache, new, rotary)
+            break
+    offsets = options.get("cu_seqlens_q")
+    batch = q.shape[0] if offsets is None else len(offsets) - 1
+    k, v, lengths, rows, left_padding, table = cache
+    if rows is not None:  # a row of the cache is one large page
+        table = rows[:, None] if table is None else table[rows]
+    elif table is None and k.shape[0] > batch:
+        k, v = k[:batch], v[:batch]
+    if lengths is None and table is not None:
+        lengths = cache.capacity
+    if lengths is not None and not isinstance(lengths, Tensor):
+        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
+
+    if new.k is not None and new.v is not None and lengths is not None:
+        q = _rotated_queries(q, rotary, lengths, cache.capacity, options)
+        _append(k, v, new.k, new.v, new.offsets, rotary, lengths, table)
+        lengths = lengths + (new.k.shape[1] if new.offsets is None else new.offsets.diff())
+
+    if lengths is not None:
+        options |= used_keys(q, k, lengths)
+    if left_padding is not None:
+        options["kv_starts"] = left_padding
+    if table is not None:
+        options["page_table"] = table
+    if qv is not None:
+        q, k, v = absorb_qv(q, k, v, qv, options)
+    return attention(q, k, v, **options)
+
+
+def _check(cache: Cache, new: New, rotary: Rotary) -> None:
+    """Each of these needs the next, or it would go unused."""
+    for name, given, other, needed in (
+        ("k", new.k, "v", new.v),
+        ("v", new.v, "k", new.k),
+        ("k", new.k, "cache_seqlens", cache.lengths),
+        ("cu_seqlens_k_new", new.offsets, "k", new.k),
+        ("rotary_cos", rotary.cos, "rotary_sin", rotary.sin),
+        ("rotary_sin", rotary.sin, "rotary_cos", rotary.cos),
+        ("rotary_cos", rotary.cos, "k", new.k),
+    ):
+        if given is not None and needed is None:
+            raise ValueError(f"attention: {name} is given without {other}, which it needs.")
+
+
+def _rotated_queries(
+    q: Tensor, rotary: Rotary, lengths: Tensor, capacity: int, options: Options
+) -> Tensor:
+    """With no mask that tells the queries apart, all of them take the first one's position."""
+    if rotary.cos is None or rotary.sin is None:
+        return q
+    angles = rotary.cos, rotary.sin, rotary.interleaved
+    starts = lengths if rotary.starts is None else rotary.starts
+    offsets = options.get("cu_seqlens_q")
+    sides = zip(options.get("window", ()), rotary.no_limit or (capacity, capacity), strict=False)
+    windowed = any(reach is not None and reach < widest for reach, widest in sides)
+    if windowed or "causal" in options or "chunk" in options:
+        return rotated(q, *angles, starts, offsets)
+    if offsets is not None:
+        starts = starts[sequence_of_tokens(offsets, len(q))[0]]
+    return rotated(q.flatten(1, -2)[:, None], *angles, starts, None).view(q.shape)
+
+
+def _append(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor | None,
+    rotary: Rotary,
+    lengths: Tensor,
+    table: Tensor | None,
+) -> None:
+    angles = None
+    if rotary.cos is not None and rotary.sin is not None:
+        angles = widened(rotary.cos), widened(rotary.sin)
+        if rotary.starts is not None:
+            k, angles = rotated(k, *angles, rotary.interleaved, rotary.starts, offsets), None
+    append_kv(
+        k_cache,
+        v_cache,
+        widened(k),
+        widened(v),
+        starts=lengths,
+        page_table=table,
+        cu_seqlens=offsets,
+        rotary=angles,
+        rotary_interleaved=rotary.interleaved,
+    )

@@ -1,0 +1,86 @@
+"""PyTorch's `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _options
+from .._core import UnsupportedError
+from .._frameworks.base import Call
+from .._frameworks.torch import FRAMEWORK
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attend over `[*batch, heads, tokens, dim]`, as `torch.nn.functional`'s does."""
+    if query.is_nested:
+        raise UnsupportedError(
+            "attention: query is a nested tensor. Pass its values and offsets to "
+            "anyattn.attention, as q and cu_seqlens_q."
+        )
+    options: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
+    if attn_mask is not None:
+        options |= masking(attn_mask)
+    if dropout_p:
+        options["dropout"] = dropout_p
+    if scale is not None:
+        options["scale"] = scale
+    out = tokens_first(query, key, value, enable_gqa, options).transpose(-3, -2)
+    return out[0] if query.dim() == 2 and key.dim() == value.dim() == 2 else out
+
+
+def masking(attn_mask: Tensor) -> dict[str, Any]:
+    if not isinstance(attn_mask, Tensor):
+        raise TypeError(
+            f"attention: the mask is a {type(attn_mask).__name__}; it must be a tensor."
+        )
+    if type(attn_mask).__name__ == "CausalBias":  # importing it would import the compiler
+        upper_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
+        return {"causal": True, "q_offset": 0} if upper_left else {"causal": True}
+    return {"bias" if attn_mask.is_floating_point() else "mask": attn_mask}
+
+
+def tokens_first(
+    query: Tensor, key: Tensor, value: Tensor, grouped: bool, options: dict[str, Any]
+) -> Tensor:
+    """Take `[*batch, heads, tokens, dim]`, and return `[*batch, tokens, heads, dim]`."""
+    q, k, v = query.shape, key.shape, value.shape
+    usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
+    if not (usual and (q[1] == k[1] or grouped)):
+        query, key, value = _broadcast(query, key, value, grouped)
+    # All are known to be tensors. Not asking again pays for most of the swapping.
+    settings, arrays = _options.split(options)
+    arrays["q"], arrays["k"] = query.transpose(-3, -2), key.transpose(-3, -2)
+    arrays["v"] = value.transpose(-3, -2)
+    out: Tensor = FRAMEWORK.run(Call(arrays, settings, ("out",)))["out"]
+    return out
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> list[Tensor]:
+    """anyattn broadcasts only k's and v's batch axes, and gives the two as many heads."""
+    rank = max(3, query.dim(), key.dim(), value.dim())
+    q, k, v = (x[(None,) * (rank - x.dim())] for x in (query, key, value))
+    heads = [x.shape[-3] for x in (q, k, v)]
+    most = heads[0] if grouped else max(heads)
+    fit = all(n in (1, most) or (grouped and n > 0 and most % n == 0) for n in heads)
+    if not fit or min(query.dim(), key.dim(), value.dim()) < 2:
+        raise ValueError(
+            f"attention: query, key and value have shapes {tuple(query.shape)}, "
+            f"{tuple(key.shape)} and {tuple(value.shape)}. Each must be (..., heads, tokens, dim), "
+            "and the heads must broadcast, or with enable_gqa=True divide query's."
+        )
+    if heads[1] != heads[2]:
+        k, v = (x.repeat_interleave(most // x.shape[-3], -3) for x in (k, v))
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    return [q.expand(*batch, most, -1, -1), k, v]

@@ -1,0 +1,170 @@
+"""FlashAttention-2's seven functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ..._api import attention
+from ..._frameworks.torch import fresh_seed
+from .. import _kvcache
+from .._flash import Options, Window, options_of
+from ._weights import signed_weights
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """Attend over `[batch, tokens, heads, dim]`. Return out, or `(out, lse, S_dmask)`."""
+    options = options_of(
+        softmax_scale, causal, window_size, softcap, dropout=dropout_p or None,
+        alibi_slopes=alibi_slopes, deterministic=deterministic,
+    )  # fmt: skip
+    if return_attn_probs:
+        return _with_probabilities(q, k, v, q.shape[1], k.shape[1], options)
+    return attention(q, k, v, **options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor, kv: Tensor, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_func`, with kv as `[batch, tokens, 2, heads, dim]`."""
+    k, v = _unstacked("kv", kv)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_func`, with qkv as `[batch, tokens, 3, heads, dim]`."""
+    q, k, v = _unstacked("qkv", qkv)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False, block_table: Tensor | None = None,
+) -> Any:  # fmt: skip
+    """Attend over `[total, heads, dim]`. With `block_table`, k and v are pages."""
+    options = options_of(
+        softmax_scale, causal, window_size, softcap, dropout=dropout_p or None,
+        alibi_slopes=alibi_slopes, deterministic=deterministic, cu_seqlens_q=cu_seqlens_q,
+    )  # fmt: skip
+    if block_table is None:
+        options["cu_seqlens_k"] = cu_seqlens_k
+    else:
+        options |= {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
+    if return_attn_probs:
+        return _with_probabilities(q, k, v, max_seqlen_q, max_seqlen_k, options)
+    return attention(q, k, v, **options)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor, kv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int,
+    max_seqlen_k: int, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_varlen_func`, with kv as `[total, 2, heads, dim]`."""
+    k, v = _unstacked("kv", kv)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
+        causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout_p: float = 0.0,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_varlen_func`, with qkv as `[total, 3, heads, dim]`."""
+    q, k, v = _unstacked("qkv", qkv)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale, causal,
+        window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
+    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None, cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None, block_table: Tensor | None = None,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
+    softcap: float = 0.0, rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None,
+    num_splits: int = 0, return_softmax_lse: bool = False,
+) -> Any:  # fmt: skip
+    """Write k and v into the cache, in place, and attend to it. There is no gradient."""
+    cache = _kvcache.Cache(
+        k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    )
+    rotary = _kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+    options = options_of(
+        softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes,
+        num_splits=_kvcache.splitting(num_splits, q.shape[1]), return_lse=return_softmax_lse,
+    )  # fmt: skip
+    result = _kvcache.attend(q, None, cache, _kvcache.New(k, v), rotary, options)
+    return (result[0], _positive_if_empty(result[1])) if return_softmax_lse else result
+
+
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """The keys over which `S_dmask` takes a maximum: a whole row. Its readers import this."""
+    return 2**31 - 1
+
+
+def _unstacked(name: str, stacked: Tensor) -> tuple[Tensor, ...]:
+    if stacked.dim() < 4 or stacked.shape[-3] != len(name):
+        raise ValueError(
+            f"attention: {name} has shape {tuple(stacked.shape)}; it must be "
+            f"(..., tokens, {len(name)}, heads, dim)."
+        )
+    return stacked.unbind(-3)
+
+
+def _positive_if_empty(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def _with_probabilities(
+    q: Tensor, k: Tensor, v: Tensor, queries: int, keys: int, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    if "dropout" in options:
+        options["seed"] = fresh_seed(q.device)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    if "dropout" not in options:
+        return out, _positive_if_empty(lse), out.new_empty(0)
+    weights = signed_weights(q, k, int(queries), int(keys), options)
+    return out, _positive_if_empty(lse), weights.to(out.dtype)

@@ -1,0 +1,71 @@
+"""`install` changes a whole process, so each case has its own."""
+
+import subprocess
+import sys
+
+import anyattn
+import pytest
+
+
+def run(program, folder=None):
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_nothing_is_imported_or_replaced_unasked():
+    program = """
+import importlib.util, sys, anyattn.compat, anyattn.distributed
+print(*{"torch", "jax", "transformers"} & set(sys.modules))
+import anyattn.compat.flash_attn
+print("flash_attn" in sys.modules)
+"""
+    assert run(program) == ["False"]
+
+
+def test_an_unmodified_programs_imports():
+    program = """
+import anyattn
+for name in ("flash_attn", "flash_attn", "flash_attn_interface"):
+    anyattn.compat.install(name)
+
+import importlib.util
+from importlib import metadata
+import flash_attn.layers.rotary, flash_attn_interface, flash_attn_3.flash_attn_interface
+from flash_attn.bert_padding import unpad_input, rearrange
+from flash_attn.flash_attn_interface import flash_attn_func
+assert flash_attn_func is flash_attn.flash_attn_func is anyattn.compat.flash_attn.flash_attn_func
+assert flash_attn_3.flash_attn_interface is flash_attn_interface
+assert flash_attn_interface is anyattn.compat.flash_attn_interface
+assert importlib.util.find_spec("flash_attn") and flash_attn.layers.rotary.apply_rotary_emb
+print(metadata.version("flash-attn"), *metadata.packages_distributions()["flash_attn"])
+"""
+    assert run(program) == ["2.8.3", "flash_attn"]
+
+
+def test_only_triangle_attention_is_patched(tmp_path):
+    package = tmp_path / "cuequivariance_torch"
+    (package / "primitives").mkdir(parents=True)
+    (package / "__init__.py").write_text("from .primitives.triangle import *")
+    (package / "primitives/triangle.py").write_text("triangle_attention = other = 'theirs'")
+    program = """
+import anyattn
+anyattn.compat.install("cuequivariance")
+from cuequivariance_torch import other, primitives, triangle_attention
+assert triangle_attention is primitives.triangle.triangle_attention
+print(other, triangle_attention.__module__)
+"""
+    assert run(program, tmp_path) == ["theirs", "anyattn.compat.cuequivariance.torch"]
+
+
+def test_refusals(monkeypatch):
+    with pytest.raises(ValueError, match="must be one of flash_attn, "):
+        anyattn.compat.install("flash-attention")
+    with pytest.raises(ImportError, match="no cuequivariance_jax to patch"):
+        anyattn.compat.install("cuequivariance_jax")
+    monkeypatch.setitem(sys.modules, "flash_attn", subprocess)
+    with pytest.raises(RuntimeError, match="real flash_attn is already imported"):
+        anyattn.compat.install("flash_attn")
+    assert "flash_attn.bert_padding" not in sys.modules

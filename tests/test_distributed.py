@@ -1,0 +1,156 @@
+"""Four gloo ranks, and four JAX devices, give what one device does."""
+
+import functools
+import os
+import pickle
+import subprocess
+import sys
+
+import anyattn
+import jax
+import numpy as np
+import pytest
+import ranks
+import torch
+from anyattn import distributed
+from anyattn.distributed import _ring
+from jax.sharding import Mesh, PartitionSpec
+from ranks import CASES, RANKS, Case
+
+
+def assert_same(case, found):
+    for name, wanted in case.run_torch().items():
+        ours = case.reordered(name, np.asarray(found[name]), distributed.from_zigzag)
+        np.testing.assert_allclose(ours, wanted, atol=3e-5, rtol=1e-5, err_msg=name, strict=True)
+
+
+def test_gloo(tmp_path, subtests):
+    environment = os.environ | {"ANYATTN_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    commands = [[sys.executable, ranks.__file__, str(rank), tmp_path] for rank in range(RANKS)]
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    assert [process.wait() for process in processes] == [0] * RANKS
+    results = [pickle.loads((tmp_path / str(rank)).read_bytes()) for rank in range(RANKS)]
+
+    def joined(case, name, parts):
+        if name in case.axes:
+            return np.concatenate(parts, case.axes[name])
+        if case.function != "triangle":  # like any parameter's gradient
+            return sum(parts)
+        assert all((part == parts[0]).all() for part in parts)
+        return parts[0]
+
+    for name in CASES:
+        with subtests.test(name):
+            case, found = Case(name), [x[name] for x in results]
+            assert_same(case, {n: joined(case, n, [x[n] for x in found]) for n in found[0]})
+    for name in ("ring_attention", "all_to_all_attention"):
+        with subtests.test(f"memory of {name}"):
+            among_two, among_four = np.max([x[name] for x in results], 0)
+            assert among_four < 0.65 * among_two
+
+
+def mesh_of(size):
+    return Mesh(np.array(jax.devices("cpu")[:size]), "x")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shard_map(name):
+    case = Case(name)
+
+    def spec(name):
+        return (
+            PartitionSpec(*[None] * case.axes[name], "x") if name in case.axes else PartitionSpec()
+        )
+
+    arrays = {n: case.reordered(n, x) for n, x in case.arrays.items()}
+    attend = jax.shard_map(
+        lambda given: case.attend(jax.numpy.asarray, "x", **given), mesh=mesh_of(RANKS),
+        in_specs=({n: spec(n) for n in arrays},), out_specs=(spec("out"), spec("lse")),
+    )  # fmt: skip
+
+    def loss(leaves):
+        out, lse = attend(arrays | leaves)
+        total = (out * case.reordered("out", case.dout)).sum() + jax.numpy.cos(lse.clip(-9)).sum()
+        return total, {"out": out, "lse": lse}
+
+    gradients, results = jax.jit(jax.grad(loss, has_aux=True))({n: arrays[n] for n in case.wanted})
+    assert_same(case, gradients | results)
+
+
+@pytest.mark.parametrize("function", [distributed.ring_attention, distributed.all_to_all_attention])
+def test_a_devices_memory_falls(function):
+    def temporary_bytes(size):
+        spec = PartitionSpec(None, "x")
+        attend = jax.shard_map(
+            functools.partial(function, group="x"),
+            mesh=mesh_of(size),
+            in_specs=spec,
+            out_specs=spec,
+        )
+        step = jax.jit(jax.grad(lambda *x: (attend(*x) ** 2).sum(), range(3)))
+        given = [jax.ShapeDtypeStruct((1, 4096, 8, 64), "float32")] * 3
+        return step.lower(*given).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(4) < 0.7 * temporary_bytes(2)
+
+
+@pytest.mark.parametrize(("layout", "pairs"), [("zigzag", [9] * 4), ("contiguous", [1, 2, 3, 4])])
+def test_zigzag_balances_a_causal_mask(layout, pairs):
+    def count(rank):
+        place = type("Place", (), {"rank": rank, "size": RANKS})
+        ring, arrays = (
+            _ring._Ring(place, layout, {"causal": True}),
+            dict.fromkeys("qk", np.ones((8, 1, 1))),
+        )
+        return sum(len(list(ring._pairs(step, arrays, step == 0))) for step in range(RANKS))
+
+    assert [count(rank) for rank in range(RANKS)] == pairs
+
+
+def test_zigzag_order():
+    assert distributed.to_zigzag(np.arange(8), 2, 0).tolist() == [0, 1, 6, 7, 2, 3, 4, 5]
+    with pytest.raises(ValueError, match="multiple of 4"):
+        distributed.to_zigzag(np.zeros((1, 6)), 2)
+
+
+@pytest.fixture
+def one_rank(torch_backend, tmp_path):
+    backend = "nccl" if torch_backend.on_gpu else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield torch.distributed.group.WORLD
+    torch.distributed.destroy_process_group()
+
+
+def test_one_rank(torch_backend, one_rank):
+    for name in ("ring, zigzag, scores", "heads, scores", "triangle, whole bias"):
+        case = Case(name)
+        found = case.run_torch(one_rank, device=torch_backend.device)
+        case.layout = None  # with one rank, zigzag is the order itself
+        assert_same(case, found)
+
+
+def test_a_ring_under_autocast(torch_backend, one_rank):
+    given = [torch_backend.put(x).requires_grad_() for x in ranks.inputs("float32", 64)]
+    results = []
+    for function in (
+        functools.partial(distributed.ring_attention, layout="zigzag"),
+        anyattn.attention,
+    ):
+        with torch.autocast(torch_backend.device, torch.bfloat16):
+            out = function(*given, causal=True)
+        results.append([out, *torch.autograd.grad(out.cos().sum(), given)])
+    torch.testing.assert_close(*results, atol=0.03, rtol=0.03)
+
+
+def test_refusals(torch_backend, one_rank):
+    x = torch.zeros(1, 3, 2, 8, device=torch_backend.device)
+    with pytest.raises(ValueError, match='Say "zigzag" if'):
+        distributed.ring_attention(x, x, x, causal=True)
+    with pytest.raises(ValueError, match="must be even"):
+        distributed.ring_attention(x, x, x, layout="zigzag")
+    with pytest.raises(anyattn.UnsupportedError, match="kv_lengths is not supported in a ring"):
+        distributed.ring_attention(x, x, x, kv_lengths=2)
+    with pytest.raises(TypeError, match="Did you mean causal=True"):
+        distributed.all_to_all_attention(x, x, x, is_causal=True)
+    with pytest.raises(ValueError, match="must name a mesh axis"):
+        distributed.ring_attention(*[jax.numpy.zeros(x.shape)] * 3, group="x")
