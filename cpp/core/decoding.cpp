@@ -58,7 +58,6 @@ int64_t split_keys(const Problem& p, int64_t enough, int64_t at_once, double key
     schedule.splits = 0;
     schedule.partials = std::max<int64_t>(
         (2 * blocks > enough ? 2 * enough : std::min(2 * enough, at_once)) / p.kv_heads, 1);
-    if (const char* x = std::getenv("PARTIALS")) schedule.partials = std::atoi(x);  // TUNE
     pieces = tiles + schedule.partials;
   } else {
     int64_t wanted = enough / blocks;

@@ -240,11 +240,6 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
     }
   }
   if (best == nullptr) refuse(p, device, table);
-  if (const char* pick = std::getenv("PICK")) {  // TUNE
-    int n = std::atoi(pick);                     // TUNE
-    for (const Kernel& kernel : table)           // TUNE
-      if (find_obstacle(kernel, p, device) == Obstacle::kNone && kind(kernel) == kind(*best) && n-- == 0) return kernel;  // TUNE
-  }  // TUNE
   return *best;
 }
 

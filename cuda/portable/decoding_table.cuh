@@ -70,18 +70,12 @@ constexpr core::Kernel kDecodingKernels[] = {
     decoding<T, T,   576, Shape{4, 1,  16, 2, kDouble, 4, 0, 512}>(2, 0.5),
     decoding<T, fp8,  64, Shape{4, 1, 128, 3, kDouble, 4}>(2),
     decoding<T, fp8,  64, Shape{4, 1,  64, 2, kDouble}>(2, 0.6),
-    decoding<T, fp8, 128, Shape{4, 1,  64, 3, kDouble, 4}>(2),
+    decoding<T, fp8, 128, Shape{1, 1,  16, 8, kDouble, 1, 0,   0, 2}>(8),
     decoding<T, fp8, 128, Shape{4, 1,  32, 2, kDouble}>(2, 0.6),
     decoding<T, fp8, 256, Shape{2, 1,  32, 3, kDouble, 2}>(3),
     decoding<T, fp8, 256, Shape{4, 1,  16, 2, kDouble}>(2, 0.6),
     decoding<T, fp8, 576, Shape{2, 1,  16, 4, kDouble, 2, 0, 512}, Latent>(4),
     decoding<T, fp8, 576, Shape{2, 1,  16, 2, kDouble, 2, 0, 512}>(2, 0.5),
-    // TUNE
-    decoding<T, T,   128, Shape{4, 1, 64, 3, kDouble, 4}>(1, 0.1),
-    decoding<T, T,   128, Shape{2, 1, 32, 4, kDouble, 2, 0,   0, 2}>(2, 0.1),
-    decoding<T, fp8, 128, Shape{4, 1, 64, 2, kDouble, 4, 0, 0, 2}>(2, 0.1),
-    decoding<T, fp8, 128, Shape{2, 1, 32, 4, kDouble, 2, 0, 0, 2}>(4, 0.1),
-    decoding<T, fp8, 128, Shape{1, 1, 16, 8, kDouble, 1, 0, 0, 2}>(8, 0.1),
 };
 // clang-format on
 
