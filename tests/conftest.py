@@ -75,6 +75,16 @@ def kernels(request, monkeypatch):
     return _backend(request, "numpy")
 
 
+@pytest.fixture
+def kernels_run(monkeypatch):
+    """Lists the kernels that eager calls run, to show that a drop-in reached anyattn."""
+    from anyattn import _core
+
+    seen, run = [], _core.run
+    monkeypatch.setattr(_core, "run", lambda *x: seen.append(x[0].kernel) or run(*x))
+    return seen
+
+
 @pytest.fixture(autouse=True)
 def poisoned_allocations(monkeypatch):
     """Outputs and workspaces start as NaN, so that nothing unwritten goes unseen."""

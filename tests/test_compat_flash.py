@@ -112,7 +112,7 @@ def test_the_signed_weights_give_the_result(torch_backend, varlen):
     assert (signed.shape, signed.dtype) == ((2, 2, 128, 256), q.dtype)
     signed = signed[..., :50, :140].float()
     assert (signed.abs().amax(-1) == 1).all()
-    assert (signed < 0).sum() / (signed != 0).sum() == pytest.approx(0.25, abs=0.02)
+    assert float((signed < 0).sum() / (signed != 0).sum()) == pytest.approx(0.25, abs=0.02)
     weights = signed.clamp(0) / signed.abs().sum(-1, keepdim=True) / 0.75
     wanted = torch.einsum("bhqk,bkhd->bqhd", weights, v.float())
     tolerance = 2e-2 if torch_backend.on_gpu else 1e-5

@@ -81,18 +81,15 @@ def test_refusals():
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """Installs the operators, and lists what reaches anyattn."""
-    seen, run = [], anyattn._core.run
-    monkeypatch.setattr(anyattn._core, "run", lambda *x: seen.append(x[0].kernel) or run(*x))
+def installed():
     anyattn.compat.install("torch")
     anyattn.compat.install("torch")
     assert torch.nn.attention.current_flash_attention_impl() == "anyattn"
-    yield seen
+    yield
     torch.nn.attention.restore_flash_attention_impl()
 
 
-def test_as_pytorchs_flash_back_end(torch_backend, calls):
+def test_as_pytorchs_flash_back_end(torch_backend, installed, kernels_run):
     given = randn(torch_backend, (2, 4, 70, 32), (2, 2, 70, 32), (2, 2, 70, 32))
     if torch_backend.on_gpu:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -102,10 +99,10 @@ def test_as_pytorchs_flash_back_end(torch_backend, calls):
     else:  # where that function has an operator of its own
         out = aten._scaled_dot_product_flash_attention(*given, is_causal=True)[0]
     assert_same(out, formula(*given, is_causal=True, enable_gqa=True), given)
-    assert len(calls) == 2
+    assert len(kernels_run) == 2
 
 
-def test_the_operators_keep_dropouts_mask(torch_backend, calls):
+def test_the_operators_keep_dropouts_mask(torch_backend, installed):
     given = randn(torch_backend, *[(70, 2, 32)] * 3)
     offsets = torch.tensor([0, 30, 70], dtype=torch.int32, device=torch_backend.device)
     out, lse, state, *_ = aten._flash_attention_forward(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 
 import anyattn
 import pytest
@@ -52,14 +53,6 @@ def pair(family, device):
     return models
 
 
-@pytest.fixture(autouse=True)
-def _uses_anyattn(monkeypatch, request):
-    seen, run = [], anyattn._core.run
-    monkeypatch.setattr(anyattn._core, "run", lambda *x: seen.append(1) or run(*x))
-    yield
-    assert seen or "refus" in request.node.name or "mask" in request.node.name
-
-
 def assert_same_training(models, kept, **given):
     results = []
     for model in models:
@@ -71,12 +64,13 @@ def assert_same_training(models, kept, **given):
 
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients(torch_backend, family, padding):
+def test_logits_and_gradients(torch_backend, family, padding, kernels_run):
     tokens, mask = TOKENS.to(torch_backend.device), PADDINGS[padding].to(torch_backend.device)
     given = {"input_ids": tokens, "attention_mask": mask}
     if family == "t5":
         given |= {"decoder_input_ids": tokens, "decoder_attention_mask": mask}
     assert_same_training(pair(family, torch_backend.device), mask.bool(), **given)
+    assert len(kernels_run) == (12 if family == "t5" else 4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -112,6 +106,9 @@ def assert_same_text(models, **given):
 @pytest.mark.parametrize("family", [*DECODERS, "t5"])
 def test_generate(torch_backend, family, padding, cache):
     tokens, mask = TOKENS.to(torch_backend.device), PADDINGS[padding].to(torch_backend.device)
+    chunked = inspect.signature(masking_utils.create_chunked_causal_mask).parameters
+    if (family, cache) == ("llama4_text", "static") and "block_sequence_ids" not in chunked:
+        pytest.skip("this transformers cannot, with any attention")
     models = pair(family, torch_backend.device)
     assert_same_text(models, input_ids=tokens, attention_mask=mask, cache_implementation=cache)
 

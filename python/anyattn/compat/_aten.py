@@ -5,6 +5,8 @@ In these operators a causal mask lines the last query up with the last key, as a
 
 from __future__ import annotations
 
+import itertools
+import warnings
 from typing import Any
 
 import torch
@@ -34,9 +36,10 @@ def activate() -> None:
 class _Overrides:
     def __init__(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")
-        for name, function in _OPERATORS.items():
-            if hasattr(torch.ops.aten, name):
-                for key in ("CUDA", "CPU"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for (name, function), key in itertools.product(_OPERATORS.items(), ("CUDA", "CPU")):
+                if hasattr(torch.ops.aten, name):
                     self._library.impl(name, torch.no_grad()(function), key)
 
     def remove(self) -> None:

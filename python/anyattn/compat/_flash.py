@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import UnsupportedError
+from .._options import DESCALES
 
 Options = dict[str, Any]
 Window = tuple[int, int] | list[int] | Tensor
@@ -46,7 +47,7 @@ def absorb_qv(
             f"attention: qv has shape {tuple(qv.shape)}, k {tuple(k.shape)} and v "
             f"{tuple(v.shape)}. qv must be {wanted}, and k and v differ only in their last axis."
         )
-    if options.keys() & {"q_descale", "k_descale", "v_descale"}:
+    if any(name in options for name in DESCALES):
         raise UnsupportedError("attention: qv cannot be given with a descale.")
     dim = v.shape[-1]
     if _follows_in_memory(k, v):

@@ -74,8 +74,8 @@ def _attention(
 
 
 def _refuse(others: dict[str, Any]) -> None:
-    for name in others.keys() & _REFUSED:
-        if others[name] is not None and others[name] is not False:
+    for name, value in others.items():
+        if name in _REFUSED and value is not None and value is not False:
             raise UnsupportedError(
                 f'attention: {name} is not supported. Use attn_implementation="eager" for it.'
             )
