@@ -6,7 +6,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import anyattn
@@ -44,7 +43,7 @@ def pairs(device: str) -> dict[str, tuple[Thunk, Thunk]]:
         return torch.ones(shape, device=device, dtype=torch.bfloat16)
 
     x, rows, bias = ones(1, 4, 4, 32), ones(1, 1, 4, 4, 32), ones(1, 1, 4, 4, 4)
-    packed, swapped, layer = x[0], x.transpose(1, 2), SimpleNamespace(is_causal=True)
+    packed, swapped = x[0], x.transpose(1, 2)
     offsets = torch.tensor([0, 4], dtype=torch.int32, device=device)
     lengths, one = offsets[1:], x[:, :1]
     fa2, fa3, sdpa = (
@@ -53,6 +52,7 @@ def pairs(device: str) -> dict[str, tuple[Thunk, Thunk]]:
         compat.scaled_dot_product_attention,
     )
     registered = transformers.AttentionInterface()["anyattn"]
+    mask = transformers.AttentionMaskInterface()["anyattn"](1, 4, 4, device=device)
 
     def dense() -> Any:
         return anyattn.attention(x, x, x, causal=True)
@@ -72,7 +72,7 @@ def pairs(device: str) -> dict[str, tuple[Thunk, Thunk]]:
         ),
         "scaled_dot_product_attention": (lambda: sdpa(x, x, x, is_causal=True), dense),
         "transformers": (
-            lambda: registered(layer, swapped, swapped, swapped, None, dropout=0.0, scaling=0.2),
+            lambda: registered(None, swapped, swapped, swapped, mask, dropout=0.0, scaling=0.2),
             lambda: anyattn.attention(x, x, x, causal=True, scale=0.2),
         ),
         "triangle_attention": (

@@ -8,7 +8,8 @@ import anyattn
 import pytest
 import torch
 import transformers
-from anyattn.compat import _spans
+from anyattn.compat import _masks
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
 anyattn.compat.transformers.register()
@@ -133,24 +134,54 @@ def test_compiled_whole(torch_backend):
 @pytest.mark.parametrize(
     ("function", "padding", "shape"),
     [
-        (masking_utils.causal_mask_function, "none", None),
-        (masking_utils.causal_mask_function, "left", (3, 1, 1, 3)),
-        (masking_utils.causal_mask_function, "right", (3, 1, 1, 3)),
-        (masking_utils.bidirectional_mask_function, "right", (3, 1, 1, 2)),
-        (masking_utils.sliding_window_causal_mask_function(3), "left", (3, 1, 13, 2)),
+        (masking_utils.causal_mask_function, "none", (1,)),
+        (masking_utils.causal_mask_function, "left", (3, 3)),
+        (masking_utils.causal_mask_function, "right", (3, 3)),
+        (masking_utils.bidirectional_mask_function, "right", (3, 2)),
+        (masking_utils.sliding_window_causal_mask_function(3), "left", (3, 13, 2)),
         (masking_utils.causal_mask_function, "holes", (3, 1, 13, 13)),
     ],
 )
 def test_a_mask_takes_the_least_memory_that_will_do(function, padding, shape, monkeypatch):
-    monkeypatch.setattr(_spans, "_MOST_AT_ONCE", 200)
-    padding = PADDINGS[padding].bool()
-    mask = _spans.make_mask(3, 13, 13, mask_function=function, attention_mask=padding)
-    assert (None if mask is None else mask.shape) == shape
+    monkeypatch.setattr(_masks, "_MOST_AT_ONCE", 200)
+    given = {"mask_function": function, "attention_mask": PADDINGS[padding].bool()}
+    mask = _masks.make_mask(3, 13, 13, **given).detach().to("cpu", copy=True)
+    assert mask.pattern.shape == shape
+    wanted = masking_utils.eager_mask(3, 13, 13, **given)
+    with pytest.warns(UserWarning, match="reads its mask"):
+        mask[1, :, 2] = wanted[1, :, 2] = 5
+    assert torch.equal(_masks.options_of(mask)["bias"], wanted)
 
 
-def test_a_refusal_names_the_argument():
+def test_a_finished_mask_enters_a_compiled_graph(torch_backend):
+    tokens, padding = TOKENS.to(torch_backend.device), LEFT.to(torch_backend.device)
+    ours, eager = pair("llama", torch_backend.device)
+    ours, graphs = copy.deepcopy(ours), CompileCounterWithBackend("aot_eager")
+    compiled, prefill = torch.compile(ours.forward, fullgraph=True, backend=graphs), ours.forward
+
+    @functools.wraps(prefill)
+    def forward(input_ids, **given):
+        return (compiled if input_ids.shape[1] == 1 else prefill)(input_ids, **given)
+
+    ours.forward = forward
+    given = {"input_ids": tokens, "attention_mask": padding, "cache_implementation": "static"}
+    assert_same_text([ours, eager], **given)
+    assert graphs.frame_count == 1
+
+
+def test_a_layer_that_does_not_say_that_it_is_causal():
+    ours, eager = map(copy.deepcopy, pair("llama", "cpu"))
+    for layer in ours.model.layers:
+        layer.self_attn.is_causal = False
+    torch.testing.assert_close(ours(TOKENS).logits, eager(TOKENS).logits, atol=2e-4, rtol=1e-3)
+
+
+def test_refusals():
     with pytest.raises(anyattn.UnsupportedError, match="output_attentions"):
         pair("llama", "cpu")[0](TOKENS, output_attentions=True)
+    config = AutoConfig.for_model("bloom", **SMALL)
+    with pytest.raises(anyattn.UnsupportedError, match="has its own attention"):
+        AutoModelForCausalLM.from_config(config, attn_implementation="anyattn")(TOKENS)
 
 
 def pretrained(kind, name):

@@ -107,6 +107,29 @@ def test_zigzag_balances_a_causal_mask(layout, pairs):
     assert [count(rank) for rank in range(RANKS)] == pairs
 
 
+@pytest.mark.parametrize("function", [distributed.ring_attention, distributed.all_to_all_attention])
+def test_dropout_with_the_batch_sharded_too(function):
+    def attend(key, *given):
+        offset = jax.lax.axis_index("batch"), 3, 0, 0
+        return function(*given, group="x", dropout=0.5, seed=key, dropout_offset=offset)
+
+    mesh = Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("batch", "x"))
+    spec, key, given = PartitionSpec("batch", "x"), jax.random.key(1), ranks.inputs("float32", 16)
+    sharded = jax.shard_map(
+        attend, mesh=mesh, in_specs=(PartitionSpec(), *[spec] * 3), out_specs=spec
+    )
+    wanted = anyattn.attention(*given, dropout=0.5, seed=1, dropout_offset=(0, 3, 0, 0))
+    np.testing.assert_allclose(jax.jit(sharded)(key, *given), wanted, atol=1e-5)
+
+
+def test_zigzag_keeps_an_explicit_sharding():
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), "x", axis_types=(jax.sharding.AxisType.Explicit,))
+    tokens = jax.device_put(np.arange(8), jax.sharding.NamedSharding(mesh, PartitionSpec("x")))
+    zigzag = distributed.to_zigzag(tokens, 2, 0)
+    assert zigzag.sharding == tokens.sharding
+    assert zigzag.tolist() == [0, 1, 6, 7, 2, 3, 4, 5]
+
+
 def test_zigzag_order():
     assert distributed.to_zigzag(np.arange(8), 2, 0).tolist() == [0, 1, 6, 7, 2, 3, 4, 5]
     with pytest.raises(ValueError, match="multiple of 4"):

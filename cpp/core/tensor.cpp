@@ -24,7 +24,7 @@ std::ostream& operator<<(std::ostream& out, Shape shape) {
 std::ostream& operator<<(std::ostream& out, TypeName type) {
   const int code = type.dtype.code, bits = type.dtype.bits;
   if (code == kDLBool) return out << "bool";
-  if (code == kFloat8Code) return out << "float8_e4m3fn";
+  if (type.dtype.code == kFloat8Code) return out << "float8_e4m3fn";
   if (code > kDLBool) return out << "a " << bits << "-bit type with DLPack code " << code;
   if (code == kDLInt || code == kDLUInt) {
     out << (code == kDLInt ? "int" : "uint") << bits;

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._api import attention
 from .._core import UnsupportedError
-from . import _spans
+from . import _masks
 from ._flash import Options, sequence_of_tokens
 from ._sdpa import masking, tokens_first
 
@@ -24,7 +24,7 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register("anyattn", _attention)
-    AttentionMaskInterface.register("anyattn", _spans.make_mask)
+    AttentionMaskInterface.register("anyattn", _masks.make_mask)
 
 
 def _attention(
@@ -48,10 +48,10 @@ def _attention(
     _refuse(others)
     options: Options = {"scale": scaling, "dropout": dropout or None}
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options |= _unmasked(query, key, causal, sliding_window)
-    elif _spans.is_spans(attention_mask, key.shape[2]):
-        options |= _spans.options_of(attention_mask)
+    elif isinstance(attention_mask, _masks.Mask):
+        options |= _masks.options_of(attention_mask)
     else:
         options |= masking(attention_mask[..., : key.shape[2]])
     if softcap is not None:
@@ -64,7 +64,7 @@ def _attention(
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         if len(query) != 1:
             raise ValueError(f"attention: cu_seq_lens_q needs a batch of 1, not {len(query)}.")
-        if attention_mask is None and position_bias is None:
+        if not any(name in options for name in ("bias", "mask", "key_range", "kv_starts")):
             q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
             options |= {"cu_seqlens_q": cu_seq_lens_q, "cu_seqlens_k": cu_seq_lens_k}
             options.pop("q_offset", None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _frameworks, _options
 from .._api import attention
 from .._options import AFTER_BATCH, DESCALES, Options
-from ._ranks import Ranks, ranks_of, refuse_options
+from ._ranks import Ranks, moved, ranks_of, refuse_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,9 +32,9 @@ def all_to_all_attention(
             must divide q's heads.
         group: A process group, or the name of a mesh axis.
         options: Those of `attention` for the whole problem, the same on every rank, but for
-            `page_table`, `dropout_offset` and the descales.
+            `page_table` and the descales.
     """
-    refuse_options(options, ("page_table", "dropout_offset", *DESCALES), "across devices.")
+    refuse_options(options, ("page_table", *DESCALES), "across devices.")
     ranks = ranks_of(q, group)
     _frameworks.require_same(_frameworks.of("q", q), {"q": q, "k": k, "v": v})
     if min(q.ndim, k.ndim, v.ndim) < 3 or q.shape[_HEADS] % ranks.size:
@@ -75,5 +75,6 @@ def _for_own_heads(options: dict[str, Any], q: Any, ranks: Ranks) -> dict[str, A
             )
         options[name] = ranks.part(x, -len(axes))
     if options.get("dropout"):
-        options["dropout_offset"] = 0, ranks.rank * (heads // ranks.size), 0, 0
+        ours = 0, ranks.rank * (heads // ranks.size), 0, 0
+        options["dropout_offset"] = moved(options.get("dropout_offset"), ours, q)
     return options

@@ -72,3 +72,12 @@ class MeshAxis(Ranks):
     def _varying(self, arrays: Arrays) -> Arrays:
         alike = varying_alike(arrays | {"rank": self.rank})
         return {name: alike[name] for name in arrays}
+
+
+def keeping_sharding(function: Callable[[Any], Any], array: Any) -> Any:
+    """Explicit mesh axes are part of an array's type, and a gather cannot infer its result's."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.explicit_axes:
+        return function(array)
+    axes = sharding.mesh.explicit_axes
+    return jax.jit(jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding))(array)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
+from .. import _frameworks
 from .._options import integer
 
 Array = TypeVar("Array")
@@ -45,5 +46,12 @@ def _reordered(given: Array, order: list[int], axis: int) -> Array:
             "twice the ranks. Pad the sequence at its end."
         )
     shape = (*array.shape[:axis], len(order), tokens // len(order), *array.shape[axis + 1 :])
-    result: Array = array.reshape(shape)[(*[slice(None)] * axis, order, ...)].reshape(array.shape)
-    return result
+
+    def reorder(x: Any) -> Any:
+        return x.reshape(shape)[(*[slice(None)] * axis, order, ...)].reshape(x.shape)
+
+    if _frameworks.of("array", array).name == "JAX":
+        from ._jax import keeping_sharding
+
+        return cast(Array, keeping_sharding(reorder, array))
+    return cast(Array, reorder(array))

@@ -87,3 +87,12 @@ def refuse_options(options: Mapping[str, Any], refused: Iterable[str], advice: s
     for name in refused:
         if options.get(name) is not None:
             raise UnsupportedError(f"attention: {name} is not supported {advice}")
+
+
+def moved(dropout_offset: Any, by: tuple[Any, ...], q: Any) -> Any:
+    """Return where a part lies in the whole problem, if the caller's share lies at that offset."""
+    if dropout_offset is None:
+        return by
+    if _options.is_array(dropout_offset):
+        return dropout_offset + _frameworks.of("q", q).constant("dropout_offset", by, q)
+    return tuple(x + y for x, y in zip(dropout_offset, by, strict=True))

@@ -10,13 +10,13 @@ from .._api import attention, attention_backward, explain
 from .._inference import merge
 from .._options import Options
 from ._layout import Layout, chunks_of
-from ._ranks import Arrays, Ranks, State, ranks_of, refuse_options
+from ._ranks import Arrays, Ranks, State, moved, ranks_of, refuse_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _TAKEN = ("scale", "causal", "window", "key_range", "softcap", "alibi_slopes", "sinks", "dropout",
-          "seed", "deterministic", "precision")  # fmt: skip
+          "seed", "dropout_offset", "deterministic", "precision")  # fmt: skip
 _RANGE = ("key_range_start", "key_range_end")
 
 
@@ -39,8 +39,8 @@ def ring_attention(
             was first reordered by `to_zigzag`, which balances a causal mask. A causal call must
             say which.
         options: `scale`, `causal`, `window`, `key_range`, `softcap`, `alibi_slopes`, `sinks`,
-            `dropout`, `seed`, `deterministic` and `precision`. Positions count through the whole
-            sequence, and `key_range` has this rank's queries.
+            `dropout`, `seed`, `dropout_offset`, `deterministic` and `precision`. Positions count
+            through the whole sequence, and `key_range` has this rank's queries.
     """
     refuse_options(
         options,
@@ -155,7 +155,8 @@ class _Ring:
                 query, key = ours * queries, theirs * keys
                 options = self._settings | {"q_offset": query + shift - key}
                 if "dropout" in options:
-                    options["dropout_offset"] = 0, 0, query, key
+                    given = arrays.get("dropout_offset", options.get("dropout_offset"))
+                    options["dropout_offset"] = moved(given, (0, 0, query, key), arrays["q"])
                 options |= {n: arrays[n] for n in ("alibi_slopes", "seed") if n in arrays}
                 if arrays.keys() & _RANGE:
                     options["key_range"] = tuple(
