@@ -42,13 +42,16 @@ class Block {
     __syncthreads();
   }
 
-  ANYATTN_DEVICE Span& unmasked() const { return shared_.unmasked[threadIdx.x / ptx::kLanes]; }
+  /// All of a warp's lanes must ask together.
+  ANYATTN_DEVICE Span& unmasked() const {
+    return shared_.unmasked[ptx::kHoistsEagerly ? ptx::warp_index() : threadIdx.x / ptx::kLanes];
+  }
 
   /// Calls visit(step, feed, policy) for each block of the work's columns. `unmasked` gives what is
   /// passed here.
   template <class Visit>
   ANYATTN_DEVICE void for_each_step(Span unmasked_blocks, Visit visit) const {
-    if (ptx::lane_index() == 0) unmasked() = unmasked_blocks;
+    if (Span& kept = unmasked(); ptx::lane_index() == 0) kept = unmasked_blocks;
     int block = attention::Blocks<Config::kColumns>{work().columns}.count() - 1;
     Policy policy(p_.problem, p_.policy, work(),
                   work().live_share(Config::first_share(), tile::kWarpRows), block,

@@ -110,7 +110,8 @@ class Copies {
     const int64_t stride = attention::tensor_of(p_.problem, keys, part).strides.token;
     // Where registers are short, a shuffle stops ptxas from working out each copy's offsets before
     // the sweep, and then spilling them.
-    const uint32_t thread = Config::kStack > 1 ? ptx::shuffle_xor(threadIdx.x, 0) : threadIdx.x;
+    constexpr bool kShort = Config::kStack > 1 || (ptx::kHoistsEagerly && !Config::kForward);
+    const uint32_t thread = kShort ? ptx::shuffle_xor(threadIdx.x, 0) : threadIdx.x;
     tile::start_copy<Config::kThreads>(to, sequence + start * stride + first, stride,
                                        {live.begin - start, live.end - start},
                                        attention::width_of(p_.problem, part) - first, thread);

@@ -10,6 +10,13 @@ namespace anyattn::ptx {
 inline constexpr int kLanes = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 
+/// For Blackwell, ptxas works out more from threadIdx ahead of a loop, and then spills it.
+#if __CUDA_ARCH__ >= 1000
+inline constexpr bool kHoistsEagerly = true;
+#else
+inline constexpr bool kHoistsEagerly = false;
+#endif
+
 /// Tells the compiler that all lanes agree, so that what follows can live in uniform registers.
 ANYATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
