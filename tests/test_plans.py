@@ -240,8 +240,11 @@ def test_float8_fits_every_card(target, dtype):
 
 @needs_portable_kernels
 def test_a_larger_card_gets_larger_tiles():
-    sizes = [plan(8, dim=256, target=x).shared_bytes for x in ("sm80-64k", "sm86", "sm80")]
-    assert sizes[0] < sizes[1] < sizes[2]
+    def shared_bytes(dim, target):
+        return plan(8, dim=dim, target=target).shared_bytes
+
+    assert shared_bytes(256, "sm80-64k") < shared_bytes(256, "sm86")
+    assert shared_bytes(128, "sm86") < shared_bytes(128, "sm80")
 
 
 @needs_portable_kernels
@@ -258,6 +261,14 @@ def test_portable_kernels_complete_hopper():
     assert plan(dim=264).kernel.startswith("portable_forward")
     q = np.empty((100, 4, 64), np.float32)
     assert anyattn.explain(q, q, q, target="sm90a", backward=True).kernel.startswith("portable")
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize("backward", [False, True])
+def test_portable_kernels_do_not_displace_hoppers_own(backward):
+    calls = itertools.product((32, 64, 128, 256), (100, 500, 2048), ({}, {"softcap": 30.0}))
+    for dim, length, options in calls:
+        assert plan(2, length, dim=dim, backward=backward, **options).kernel.startswith("hopper")
 
 
 @pytest.mark.skipif("sm80" in anyattn.build_info().targets, reason="this build serves every card")

@@ -224,8 +224,9 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
                             std::span<const Kernel> table) {
   const Problem& p = workload.problem;
   const auto kind = [](const Kernel& kernel) {
-    return std::tie(kernel.target, kernel.general, kernel.adds_dq, kernel.decodes, kernel.float8,
-                    kernel.strip, kernel.max_dim, kernel.max_value_dim);
+    // Speeds compare only among kernels that load alike: Hopper's own, or the portable ones.
+    return std::tie(kernel.target, kernel.loading, kernel.general, kernel.adds_dq, kernel.decodes,
+                    kernel.float8, kernel.strip, kernel.max_dim, kernel.max_value_dim);
   };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : table) {
