@@ -240,11 +240,15 @@ def test_float8_fits_every_card(target, dtype):
 
 @needs_portable_kernels
 def test_a_larger_card_gets_larger_tiles():
-    def shared_bytes(dim, target):
-        return plan(8, dim=dim, target=target).shared_bytes
+    def sizes(**call):
+        return [plan(8, target=x, **call).shared_bytes for x in ("sm80-64k", "sm86", "sm80")]
 
-    assert shared_bytes(256, "sm80-64k") < shared_bytes(256, "sm86")
-    assert shared_bytes(128, "sm86") < shared_bytes(128, "sm80")
+    small, middle, large = sizes(dim=256, backward=True)
+    assert small < middle < large
+    small, middle, large = sizes(dim=256)
+    assert small < middle == large  # its one plain tile fits both
+    small, middle, large = sizes(dim=128)
+    assert small == middle < large
 
 
 @needs_portable_kernels
