@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(anyattn VERSION 0.1.0 DESCRIPTION "Exact, memory-efficient attention" LANGUAGES CXX)
 
 option(ANYATTN_TESTS "Build the C++ tests" OFF)
+option(ANYATTN_EMULATOR "For tests: run the AMD kernels on the host" OFF)
 set(ANYATTN_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -20,10 +21,18 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 include(cmake/JobPool.cmake)
 include(cmake/CudaArchs.cmake)
+include(cmake/HipArchs.cmake)
 include(cmake/ThirdPartyHeaders.cmake)
 
 anyattn_create_job_pool()
-anyattn_choose_cuda_archs(cuda_archs)
+if(ANYATTN_EMULATOR)
+  set(hip_archs ${ANYATTN_KNOWN_HIP_ARCHS})
+else()
+  anyattn_choose_hip_archs(hip_archs)
+endif()
+if(NOT hip_archs)
+  anyattn_choose_cuda_archs(cuda_archs)
+endif()
 anyattn_find_dlpack(dlpack_dir)
 find_package(Threads REQUIRED)
 
@@ -55,17 +64,20 @@ if(cuda_archs)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
+elseif(hip_archs AND NOT ANYATTN_EMULATOR)
+  set(CMAKE_HIP_PLATFORM amd)
+  set(CMAKE_HIP_ARCHITECTURES ${hip_archs})
+  enable_language(HIP)
 endif()
 
 add_subdirectory(cpp)
-if(cuda_archs)
+add_custom_target(anyattn_samples)  # kernels that are compiled only to be checked
+if(cuda_archs OR hip_archs)
   add_subdirectory(cuda)
-else()
-  add_custom_target(anyattn_samples)  # none without nvcc
 endif()
 include(cmake/Package.cmake)
 
-if(SKBUILD)  # a wheel is being built
+if(SKBUILD OR ANYATTN_EMULATOR)  # a wheel is being built, or pytest's module
   add_subdirectory(bindings)
 endif()
 if(ANYATTN_TESTS)

@@ -14,4 +14,6 @@ target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initialize
 install(TARGETS _core LIBRARY DESTINATION anyattn COMPONENT python)
 if(cuda_archs)
   target_compile_definitions(_core PRIVATE ANYATTN_WITH_CUDA)
+elseif(hip_archs)
+  target_link_libraries(_core PRIVATE anyattn_hip_api)
 endif()

@@ -137,6 +137,7 @@ void bind_calls(nb::module_& module) {
              new (self) Tensor({dtype_named(dtype), std::move(shape), std::move(strides)},
                                {static_cast<DLDeviceType>(device.first), device.second});
            })
+      .def("swap_heads", &Tensor::swap_heads)
       .def_prop_ro("writable", &Tensor::writable)
       .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.get()->dtype); })
       .def_prop_ro("device", [](const Tensor& self) {
@@ -196,7 +197,7 @@ void bind_info(nb::module_& module) {
   module.def("build_info", [] {
     const BuildInfo info = build_info();
     return nb::make_tuple(info.version, info.commit, info.compiler, info.cuda_compiler,
-                          info.targets, info.file);
+                          info.targets, info.file, info.hip_compiler);
   });
   module.def("devices", [] {
     nb::list all;

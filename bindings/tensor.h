@@ -86,6 +86,18 @@ class Tensor {
     return static_cast<char*>(borrowed_.data) + borrowed_.byte_offset;
   }
 
+  /// From [*batch, heads, tokens, dim], for a fraction of what a framework's view costs.
+  void swap_heads() {
+    const int rank = borrowed_.ndim;
+    if (rank < 3 || borrowed_.strides == nullptr) throw TypeError("it has no heads to swap");
+    layout_ = {borrowed_.dtype,
+               {borrowed_.shape, borrowed_.shape + rank},
+               {borrowed_.strides, borrowed_.strides + rank}};
+    std::swap(layout_.shape[rank - 3], layout_.shape[rank - 2]);
+    std::swap(layout_.strides[rank - 3], layout_.strides[rank - 2]);
+    borrowed_.shape = layout_.shape.data(), borrowed_.strides = layout_.strides.data();
+  }
+
  private:
   /// CuPy turns byte strides into elements by an unsigned division, which this undoes.
   void restore_negative_strides() {

@@ -17,6 +17,8 @@
 
 #ifdef ANYATTN_WITH_CUDA
 #include <cuda_runtime_api.h>
+#elif defined(ANYATTN_WITH_HIP)
+#include <hip/hip_runtime_api.h>
 #endif
 
 namespace anyattn::bindings {
@@ -73,6 +75,13 @@ class Frame {
           cudaMemcpyAsync(to, from.untyped_data(), from.size_bytes(), cudaMemcpyDeviceToDevice,
                           static_cast<cudaStream_t>(stream));
       if (status != cudaSuccess) throw DeviceError(cudaGetErrorString(status));
+    }
+#elif defined(ANYATTN_WITH_HIP)
+    if (device_.device_type == kDLROCM) {
+      const hipError_t status =
+          hipMemcpyAsync(to, from.untyped_data(), from.size_bytes(), hipMemcpyDeviceToDevice,
+                         static_cast<hipStream_t>(stream));
+      if (status != hipSuccess) throw DeviceError(hipGetErrorString(status));
     }
 #endif
     if (device_.device_type == kDLCPU) std::memcpy(to, from.untyped_data(), from.size_bytes());
@@ -157,18 +166,17 @@ ffi::Error on_cpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
   });
 }
 
-ffi::Error on_cuda(int32_t device, void* stream, ffi::ScratchAllocator allocator,
-                   ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   ffi::Dictionary attributes) {
-  return handle({{kDLCUDA, device}, operands, results, attributes}, stream,
+template <DLDeviceType kType>
+ffi::Error on_gpu(int32_t device, void* stream, ffi::ScratchAllocator allocator,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return handle({{kType, device}, operands, results, attributes}, stream,
                 [&](size_t bytes) { return allocator.Allocate(bytes, 16).value_or(nullptr); });
 }
 
-}  // namespace
-
-std::vector<XlaHandler> xla_handlers() {
-  XLA_FFI_DEFINE_HANDLER(kCpu, on_cpu, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
-  XLA_FFI_DEFINE_HANDLER(kCuda, on_cuda,
+template <DLDeviceType kType>
+void* gpu_handler() {
+  XLA_FFI_DEFINE_HANDLER(kHandler, on_gpu<kType>,
                          ffi::Ffi::Bind()
                              .Ctx<ffi::DeviceOrdinal>()
                              .Ctx<ffi::PlatformStream<void*>>()
@@ -176,7 +184,16 @@ std::vector<XlaHandler> xla_handlers() {
                              .RemainingArgs()
                              .RemainingRets()
                              .Attrs());
-  return {{"cpu", reinterpret_cast<void*>(kCpu)}, {"CUDA", reinterpret_cast<void*>(kCuda)}};
+  return reinterpret_cast<void*>(kHandler);
+}
+
+}  // namespace
+
+std::vector<XlaHandler> xla_handlers() {
+  XLA_FFI_DEFINE_HANDLER(kCpu, on_cpu, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+  return {{"cpu", reinterpret_cast<void*>(kCpu)},
+          {"CUDA", gpu_handler<kDLCUDA>()},
+          {"ROCM", gpu_handler<kDLROCM>()}};
 }
 
 }  // namespace anyattn::bindings

@@ -11,7 +11,8 @@
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 
-#ifdef ANYATTN_WITH_CUDA
+#if defined(ANYATTN_WITH_CUDA) || defined(ANYATTN_WITH_HIP)
+#define ANYATTN_WITH_GPU
 #include "hopper/kernels.h"
 #include "portable/helpers/copy.h"
 #include "portable/helpers/inference.h"
@@ -23,21 +24,33 @@
 namespace anyattn::core {
 namespace {
 
+// A build has the kernels of one vendor at most.
+#ifdef ANYATTN_WITH_HIP
+constexpr DLDeviceType kGpu = kDLROCM;
+#else
+[[maybe_unused]] constexpr DLDeviceType kGpu = kDLCUDA;
+#endif
+
 std::string_view setting(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
 }
 
+std::string_view remedy_for(DLDevice device) {
+  if (device.device_type == kDLCUDA)
+    return "Rebuild anyattn with nvcc on the PATH, and ANYATTN_CUDA_ARCHS unset.";
+  if (device.device_type == kDLROCM)
+    return "Rebuild anyattn with ROCm installed and ANYATTN_HIP_ARCHS set, such as to gfx942.";
+  return "Move them to the CPU, or to an NVIDIA or AMD GPU.";
+}
+
 Device hardware(DLDevice device) {
   if (device.device_type == kDLCPU) return cpu::host();
-#ifdef ANYATTN_WITH_CUDA
-  if (device.device_type == kDLCUDA) return runtime::device(device.device_id);
+#ifdef ANYATTN_WITH_GPU
+  if (device.device_type == kGpu) return runtime::device(device.device_id);
 #endif
-  fail<UnsupportedError>(
-      "the arrays are on ", DeviceName{device}, ", and this build has no kernel for that device. ",
-      device.device_type == kDLCUDA
-          ? "Rebuild anyattn with nvcc on the PATH, and ANYATTN_CUDA_ARCHS unset."
-          : "Move them to the CPU or a CUDA GPU.");
+  fail<UnsupportedError>("the arrays are on ", DeviceName{device},
+                         ", and this build has no kernel for that device. ", remedy_for(device));
 }
 
 }  // namespace
@@ -54,7 +67,7 @@ std::span<const Kernel> kernel_table() {
       }
     };
 #ifdef ANYATTN_WITH_HOPPER
-    add_for(kHopper, {portable::decoding_bf16, portable::decoding_fp16});
+    add_for(kHopper, {portable::decoding_bf16(), portable::decoding_fp16()});
     add(hopper::forward_float8);
     add(hopper::forward_bf16);
     add(hopper::forward_fp16);
@@ -66,13 +79,15 @@ std::span<const Kernel> kernel_table() {
     add(hopper::general_forward_fp16);
     add(hopper::general_backward_bf16);
     add(hopper::general_backward_fp16);
-    add_for(kHopper, {portable::common_bf16, portable::common_fp16, portable::float32});
+    add_for(kHopper, {portable::common_bf16(), portable::common_fp16(), portable::float32()});
 #endif
-#ifdef ANYATTN_OLDEST_PORTABLE  // whose PTX serves every later card
-    add_for({Platform::kCuda, ANYATTN_OLDEST_PORTABLE},
-            {portable::decoding_bf16, portable::decoding_fp16, portable::plain_bf16,
-             portable::plain_fp16, portable::general_bf16, portable::general_fp16,
-             portable::common_bf16, portable::common_fp16, portable::float32});
+#ifdef ANYATTN_PORTABLE_LEVELS  // of NVIDIA's only the oldest, whose PTX serves every later card
+    for (const int level : {ANYATTN_PORTABLE_LEVELS}) {
+      add_for(kGpu == kDLROCM ? amd_target(level) : Target{Platform::kCuda, level},
+              {portable::decoding_bf16(), portable::decoding_fp16(), portable::plain_bf16(),
+               portable::plain_fp16(), portable::general_bf16(), portable::general_fp16(),
+               portable::common_bf16(), portable::common_fp16(), portable::float32()});
+    }
 #endif
 #ifdef ANYATTN_WITH_AVX
     add(cpu::avx512_kernels);
@@ -104,10 +119,10 @@ Device find_supported_device(DLDevice device) {
 }
 
 const Memory& memory_of([[maybe_unused]] Platform platform) {
-#ifdef ANYATTN_WITH_CUDA
-  static constexpr Memory kCuda{portable::gather_rows, portable::sum_rows, runtime::zero,
-                                runtime::read,         portable::append,   portable::merge};
-  if (platform == Platform::kCuda) return kCuda;
+#ifdef ANYATTN_WITH_GPU
+  static constexpr Memory kOnGpu{portable::gather_rows, portable::sum_rows, runtime::zero,
+                                 runtime::read,         portable::append,   portable::merge};
+  if (platform != Platform::kCpu) return kOnGpu;
 #endif
   static constexpr Memory kCpu{nullptr, cpu::copy_rows, cpu::zero,
                                nullptr, cpu::append,    cpu::merge};
@@ -116,8 +131,8 @@ const Memory& memory_of([[maybe_unused]] Platform platform) {
 
 std::vector<DLDevice> present_devices() {
   std::vector<DLDevice> devices = {{kDLCPU, 0}};
-#ifdef ANYATTN_WITH_CUDA
-  for (int index = 0; index < runtime::device_count(); ++index) devices.push_back({kDLCUDA, index});
+#ifdef ANYATTN_WITH_GPU
+  for (int index = 0; index < runtime::device_count(); ++index) devices.push_back({kGpu, index});
 #endif
   return devices;
 }

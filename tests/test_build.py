@@ -1,12 +1,13 @@
 """The build's decisions, and that the compiled-code check can fail."""
 
-import importlib.util
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
+import check_compiled
+import check_rocm
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -19,7 +20,7 @@ def cmake(tmp_path, script, **environment):
     inherited = {
         n: x
         for n, x in os.environ.items()
-        if n not in ("MAX_JOBS", "ANYATTN_CUDA_ARCHS", "CUDACXX")
+        if n not in ("MAX_JOBS", "ANYATTN_CUDA_ARCHS", "ANYATTN_HIP_ARCHS", "CUDACXX")
     }
     done = subprocess.run([shutil.which("cmake"), "-P", tmp_path / "script.cmake"], text=True,
                           env=inherited | environment, capture_output=True)  # fmt: skip
@@ -89,6 +90,30 @@ def test_choice_of_architectures(tmp_path, setting, programs, expected):
     assert expected in cmake(tmp_path, script, ANYATTN_CUDA_ARCHS=setting, **environment)
 
 
+@pytest.mark.parametrize(
+    ("hip", "cuda", "present", "expected"),
+    [
+        ("", "", "", "[]"),
+        ("gfx942,gfx90a gfx942", "", "", "[gfx942;gfx90a]"),
+        ("gfx90a", "none", "gfx942", "[gfx90a]"),
+        ("", "", "gfx000 gfx1100 gfx942 gfx942", "(the GPUs present) [gfx942]"),
+        ("", "80", "gfx942", "[]"),
+        ("none", "", "gfx942", "[]"),
+        ("gfx1100", "", "", 'ANYATTN_HIP_ARCHS has "gfx1100"'),
+        ("gfx942", "80", "", "a build serves one vendor"),
+    ],
+)
+def test_choice_of_amd_architectures(tmp_path, hip, cuda, present, expected):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/rocm_agent_enumerator").write_text(f"#!/bin/sh\necho {present}\n")
+    (tmp_path / "bin/rocm_agent_enumerator").chmod(0o755)
+    script = f"""include({ROOT}/cmake/HipArchs.cmake)
+    anyattn_choose_hip_archs(archs)
+    message("[${{archs}}]")"""
+    settings = {"ANYATTN_HIP_ARCHS": hip, "ANYATTN_CUDA_ARCHS": cuda, "ROCM_PATH": str(tmp_path)}
+    assert expected in cmake(tmp_path, script, **settings)
+
+
 def test_header_packages_are_pinned_alike():
     pinned = re.findall(
         r"_VERSION ([\d.]+)\)", (ROOT / "cmake/ThirdPartyHeaders.cmake").read_text()
@@ -98,18 +123,8 @@ def test_header_packages_are_pinned_alike():
     assert f"apache-tvm-ffi=={pinned[1]}" in requirements
 
 
-@pytest.fixture
-def check_compiled():
-    spec = importlib.util.spec_from_file_location(
-        "check_compiled", ROOT / "tools/check_compiled.py"
-    )
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
-def test_the_check_finds_narrow_products_serialisation_and_spills(tmp_path, check_compiled):
+def test_the_check_finds_narrow_products_serialisation_and_spills(tmp_path):
     binary = tmp_path / "planted.cu.o"
     subprocess.run(["sh", ROOT / "cmake/keep_ptxas_report.sh", "nvcc", "-std=c++20", "-Xptxas=-v",
                     "-gencode=arch=compute_90a,code=sm_90a", f"-I{ROOT}/cuda", "-c",
@@ -129,12 +144,23 @@ def test_the_check_finds_narrow_products_serialisation_and_spills(tmp_path, chec
         ("LDG.E.128 LDSM.16.M88.4 HMMA.16816.F32 R0", True),
     ],
 )
-def test_the_check_knows_the_portable_instructions(check_compiled, code, faulty):
+def test_the_check_knows_the_portable_instructions(code, faulty):
     sass = f"Function : sweep<anyattn::portable::Sweep<__half, 64>>\n{code}\n"
     assert len(list(check_compiled.sass_faults(sass))) == faulty
 
 
-def test_the_check_finds_shared_avx_code(check_compiled):
+@pytest.mark.skipif(not (check_rocm.LLVM / "clang++").exists(), reason="needs Debian's ROCm")
+def test_the_rocm_check_finds_scalar_products_scratch_and_hidden_lds(tmp_path):
+    binary = tmp_path / "planted.o"
+    subprocess.run([check_rocm.LLVM / "clang++", "-x", "hip", "-O3", "-nogpulib", "-nogpuinc",
+                    "--offload-arch=gfx942", "--offload-arch=gfx90a", "-D__HIP_PLATFORM_AMD__",
+                    "-c", ROOT / "tests/planted_faults.hip", "-o", binary], check=True)  # fmt: skip
+    faults = "\n".join(check_rocm.faults_of(binary))
+    for fault in ("the MFMAs [], not", "bytes of scratch", "256 bytes of static LDS"):
+        assert faults.count(fault) == 2
+
+
+def test_the_check_finds_shared_avx_code():
     symbols = (
         "00 W int const& std::min<int>(int const&, int const&)\n00 W anyattn::cpu::avx2::f()\n"
     )

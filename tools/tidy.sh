@@ -6,7 +6,7 @@ tidy() { xargs -r -P "$jobs" -n 1 clang-tidy --quiet --extra-arg=-Wno-unknown-wa
 sources() { git ls-files -co --exclude-standard "$@"; }
 
 sources 'cpp/*.cpp' 'bindings/*.cpp' | tidy -p build/python
-if grep -q anyattn_cuda_runtime build/python/compile_commands.json; then
+if grep -q anyattn_gpu_runtime build/python/compile_commands.json; then
   sources 'cuda/*.cpp' | tidy -p build/python
 fi
 sources 'tests/*.cpp' 'examples/*.cpp' | tidy -p build/sanitized

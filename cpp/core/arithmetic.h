@@ -8,6 +8,8 @@
 // hand one of their out-of-line copies to every caller.
 #ifdef __CUDACC__
 #define ANYATTN_INLINE __host__ __device__ __forceinline__
+#elif defined(__HIP__)
+#define ANYATTN_INLINE __attribute__((host, device, always_inline)) inline
 #else
 #define ANYATTN_INLINE __attribute__((always_inline)) inline
 #endif

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ios>
 
 #include "core/require.h"
 
@@ -36,17 +37,20 @@ constexpr std::array kModels = {
     Model{{Platform::kCuda, 110}, "a Jetson AGX Thor", 20, 227 * kKiB, 32 * kMiB},
     Model{{Platform::kCuda, 120}, "an RTX 5090", 170, 99 * kKiB, 96 * kMiB},
     Model{{Platform::kCuda, 121}, "a DGX Spark", 48, 99 * kKiB, 24 * kMiB},
+    Model{kGfx90a, "half of an MI250X", 110, 64 * kKiB, 8 * kMiB},
+    Model{kGfx942, "an MI300X", 304, 64 * kKiB, 4 * kMiB},
 };
 
 }  // namespace
 
 std::string name_of(Target target) {
   if (target.platform == Platform::kCuda) return "sm" + std::to_string(target.level);
+  if (target.platform == Platform::kRocm) return join("gfx", std::hex, target.level);
   if (target == kBaseline) return "baseline";
   return target == kAvx2 ? "avx2" : "avx512";
 }
 
-std::string code_name_of(Target target) { return name_of(target) + (target.exclusive ? "a" : ""); }
+std::string code_name_of(Target target) { return name_of(target) + (target == kHopper ? "a" : ""); }
 
 bool runs_on(Target code, const Device& device) {
   if (code.platform != device.target.platform) return false;
@@ -60,6 +64,12 @@ void refuse_device(const Device& device) {
       join("this build has no kernel for ", device.name, " (", name_of(device.target), "). ");
   if (device.target.platform == Platform::kCpu)
     fail<UnsupportedError>(lack, "Build anyattn on an x86-64 machine.");
+  if (device.target == kGfx90a || device.target == kGfx942) {
+    fail<UnsupportedError>(lack, "Rebuild anyattn with ROCm installed and ANYATTN_HIP_ARCHS=",
+                           name_of(device.target), ".");
+  }
+  if (device.target.platform == Platform::kRocm)
+    fail<UnsupportedError>(lack, "The AMD kernels are for gfx90a (MI200) and gfx942 (MI300).");
   if (device.target.level < kAmpere.level)
     fail<UnsupportedError>(lack, "The GPU kernels need Ampere (sm80) or later.");
   // A GPU that plans as an older one needs the portable kernels, compiled for itself.
@@ -85,6 +95,7 @@ Device typical_device(std::string_view target, std::string_view source) {
 }
 
 Device restricted(Device device, const Device& limit) {
+  if (device.target.platform == Platform::kRocm) return device;  // each has only its own code
   const bool holds_back =
       limit.target.level < device.target.level ||
       (limit.target.level == device.target.level && limit.shared_bytes < device.shared_bytes);

@@ -7,9 +7,10 @@
 
 namespace anyattn::core {
 
-enum class Platform : uint8_t { kCpu, kCuda };
+enum class Platform : uint8_t { kCpu, kCuda, kRocm };
 
-/// An instruction set: a CPU's vector extension, or a GPU's compute capability (90 for 9.0).
+/// An instruction set: a CPU's vector extension, NVIDIA's compute capability (90 for 9.0), or AMD's
+/// number (0x90a for gfx90a).
 struct Target {
   Platform platform = Platform::kCpu;
   int level = 0;
@@ -24,20 +25,24 @@ inline constexpr Target kAvx512{Platform::kCpu, 2};
 inline constexpr Target kHopper{Platform::kCuda, 90, true};
 inline constexpr Target kAmpere{Platform::kCuda, 80};
 
+/// AMD's code runs only on the processor that it was compiled for.
+constexpr Target amd_target(int level) { return {Platform::kRocm, level, true}; }
+inline constexpr Target kGfx90a = amd_target(0x90a), kGfx942 = amd_target(0x942);
+
 inline constexpr int64_t kHopperSharedBytes = int64_t{227} * 1024;
 
 struct Device {
   Target target;
   std::string name;
   int index = 0;
-  int processors = 1;           ///< Threads, or multiprocessors
+  int processors = 1;           ///< Threads, multiprocessors or compute units
   int64_t shared_bytes = 0;     ///< The most shared memory that a block may have
   int64_t cache_bytes = 0;      ///< A GPU's L2
   bool checks_indices = false;  ///< Whether lengths and offsets are read back and checked
   int true_level = 0;           ///< That of a GPU which plans as an older `target`
 };
 
-/// Such as "avx2" or "sm90".
+/// Such as "avx2", "sm90" or "gfx942".
 std::string name_of(Target target);
 
 /// The name of code compiled for a target: "sm90a" for Hopper's, which no other GPU can run.

@@ -14,7 +14,8 @@ BuildInfo build_info() {
   BuildInfo info{.version = ANYATTN_VERSION,
                  .commit = ANYATTN_COMMIT,
                  .compiler = ANYATTN_COMPILER,
-                 .cuda_compiler = ANYATTN_CUDA_COMPILER};
+                 .cuda_compiler = ANYATTN_CUDA_COMPILER,
+                 .hip_compiler = ANYATTN_HIP_COMPILER};
   std::istringstream archs(ANYATTN_CUDA_ARCHS);
   for (std::string arch; std::getline(archs, arch, ';');) info.targets.push_back("sm" + arch);
   for (const core::Kernel& kernel : core::kernel_table()) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <tuple>
 
 #include "core/decoding.h"
@@ -13,7 +12,8 @@
 namespace anyattn::core {
 namespace {
 
-constexpr int64_t kMostGpuTiles = std::numeric_limits<int32_t>::max();
+/// As powers of 2. HIP counts a grid's threads in 32 bits, and a block has up to 512.
+constexpr int kCudaTileBits = 31, kRocmTileBits = 23;
 /// Less than this takes about as long as waking a thread.
 constexpr double kFlopsPerThread = 2e6;
 /// A split of the key side should stream at least this many queries, to be worth its sum.
@@ -132,8 +132,8 @@ double typical_keys(const Problem& p) {
 
 /// The blocks of a kernel that a multiprocessor holds at once.
 int64_t residents_on(const Device& device, const Kernel& kernel) {
-  const int64_t fitting =
-      (device.shared_bytes + kReservedSharedBytes) / (kernel.shared_bytes + kReservedSharedBytes);
+  const int64_t reserved = device.target.platform == Platform::kRocm ? 0 : kReservedSharedBytes;
+  const int64_t fitting = (device.shared_bytes + reserved) / (kernel.shared_bytes + reserved);
   return clamp<int64_t>(kernel.residents, 1, fitting);
 }
 
@@ -307,10 +307,11 @@ int64_t order_for_dbias(const Problem& p, const Device& device, Schedule& schedu
   return chains * schedule.parts;
 }
 
-void check_tile_count(int64_t tiles, const Schedule& schedule, Side side) {
-  require(tiles <= kMostGpuTiles, "the call has ", tiles, " tiles of ",
+void check_tile_count(int64_t tiles, const Schedule& schedule, Side side, const Device& device) {
+  const int bits = device.target.platform == Platform::kRocm ? kRocmTileBits : kCudaTileBits;
+  require(tiles >> bits == 0, "the call has ", tiles, " tiles of ",
           side == Side::kQueries ? schedule.tile.queries : schedule.tile.keys,
-          " tokens; on a GPU the limit is 2^31 - 1. Split the batch.");
+          " tokens; on this GPU the limit is 2^", bits, " - 1. Split the batch.");
 }
 
 /// Fills in the order of single tiles, and returns the number of tickets in their queue.
@@ -328,7 +329,7 @@ int64_t order_tiles(const Kernel& kernel, const Workload& workload, Side side, c
   if (!of_queries) schedule.splits = choose_splits(workload, kernel, tiles, device);
   schedule.parts = splits_share_sums(kernel, p) ? 1 : schedule.splits;
   tiles *= schedule.splits;
-  check_tile_count(tiles, schedule, side);
+  check_tile_count(tiles, schedule, side, device);
   if (of_queries && p.dbias.present) {
     schedule.dbias_terms = p.terms_of(p.dbias);
     if (p.deterministic && tiles > 0 && schedule.dbias_terms != kOnce)
@@ -362,7 +363,7 @@ Schedule schedule_blocks(const Kernel& kernel, const Workload& workload, Side si
     if (kernel.strip > 0) return order_strips(kernel, p, side, device, schedule);
     return order_tiles(kernel, workload, side, device, schedule);
   }();
-  check_tile_count(tickets, schedule, side);
+  check_tile_count(tickets, schedule, side, device);
   schedule.at_once = static_cast<int>(clamp<int64_t>(tickets, 1, places));
   schedule.workers =
       kernel.residents == 0 ? schedule.at_once : std::max(static_cast<int>(tickets), 1);

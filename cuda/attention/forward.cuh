@@ -39,7 +39,7 @@ template <int kColumns, class SinkOf>
 ANYATTN_DEVICE tile::PerRow normalise(tile::Accumulator<kColumns>& out, RowTotals totals,
                                       float gain, int rows, int live, bool has_sinks,
                                       SinkOf sink_of) {
-  tile::PerRow sinks{-INFINITY, -INFINITY};
+  tile::PerRow sinks = tile::in_each_row(-INFINITY);
   if (has_sinks) {
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) sinks[half] = sink_of(half);
@@ -48,7 +48,7 @@ ANYATTN_DEVICE tile::PerRow normalise(tile::Accumulator<kColumns>& out, RowTotal
 #pragma unroll
   for (float& inverse : totals.inverse) inverse *= gain;
   out.scale_rows(totals.inverse);
-  if (ptx::uniform(live < rows)) {
+  if (isa::uniform(live < rows)) {
     out.transform([&](float x, int half, int) { return tile::row_of(half) < live ? x : 0; });
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {

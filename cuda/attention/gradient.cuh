@@ -7,7 +7,6 @@
 
 #include "attention/mask.cuh"
 #include "attention/work.cuh"
-#include "ptx/math.cuh"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
@@ -35,9 +34,14 @@ struct alignas(16) Statistics {
 struct RowStatistics {
   tile::PerRow lses, deltas;
 
-  ANYATTN_DEVICE explicit RowStatistics(const Statistics* first)
-      : lses{first[tile::row_of(0)].lse_log2[0], first[tile::row_of(1)].lse_log2[0]},
-        deltas{first[tile::row_of(0)].delta[0], first[tile::row_of(1)].delta[0]} {}
+  ANYATTN_DEVICE explicit RowStatistics(const Statistics* first) {
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half)
+      lses[half] = first[tile::row_of(half)].lse_log2[0];
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half)
+      deltas[half] = first[tile::row_of(half)].delta[0];
+  }
   ANYATTN_DEVICE float lse_log2(int half, int) const { return lses[half]; }
   ANYATTN_DEVICE float delta(int half, int) const { return deltas[half]; }
 };
@@ -57,7 +61,7 @@ template <int kColumns, class Source>
 ANYATTN_DEVICE void to_weights(tile::Accumulator<kColumns>& scores, float scale_log2,
                                const Source& statistics) {
   scores.transform([&](float x, int half, int n) {
-    return ptx::exp2(ptx::min_or_nan(fmaf(x, scale_log2, -statistics.lse_log2(half, n)), 0));
+    return isa::exp2(isa::min_or_nan(fmaf(x, scale_log2, -statistics.lse_log2(half, n)), 0));
   });
 }
 
@@ -93,7 +97,7 @@ ANYATTN_DEVICE Mask<kColumns> band_mask(const Work& work, int share, int block) 
     const int index = min(first + row, static_cast<uint32_t>(band.rows().end - 1));
     const Span seen = band.seen_by(index);
     return Span{seen.begin,
-                (index == first + row) & (index >= band.rows().begin) ? seen.end : seen.begin};
+                ((index == first + row) & (index >= band.rows().begin)) ? seen.end : seen.begin};
   });
 }
 

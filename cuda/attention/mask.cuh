@@ -14,6 +14,8 @@ template <int kColumns>
 struct Mask {
   static_assert(kColumns <= 128);
 
+  using Words = uint32_t[core::ceil_div(kColumns, 32)];
+
   uint32_t visible[tile::kHalves];
 
   /// `seen_by(row)` gives the columns of row 0 to 15.
@@ -33,34 +35,35 @@ struct Mask {
   }
 
   /// All rows see the columns whose bits in these words are 1.
-  ANYATTN_DEVICE static Mask of_columns(const uint32_t (&words)[kColumns / 32]) {
-    Mask mask{{UINT32_MAX, UINT32_MAX}};
-    mask.keep_in_row(0, words), mask.keep_in_row(1, words);
+  ANYATTN_DEVICE static Mask of_columns(const Words& words) {
+    Mask mask;
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half)
+      mask.visible[half] = UINT32_MAX, mask.keep_in_row(half, words);
     return mask;
   }
 
   /// Hides a row's columns whose bits in these words are 0.
-  ANYATTN_DEVICE void keep_in_row(int half, const uint32_t (&words)[kColumns / 32]) {
+  ANYATTN_DEVICE void keep_in_row(int half, const Words& words) {
     uint32_t mine = 0;
 #pragma unroll
-    for (int i = 0; i < kColumns / 32; ++i) {
-      const uint32_t pairs = words[i] >> tile::column_of(0) & 0x03030303;
-      mine |= pairs * 0x01041040 >> 24 << 8 * i;  // the product gathers them in its top byte
-    }
+    for (int i = 0; i < kColumns / 32; ++i) mine |= isa::bits_of_lane(words[i]) << 8 * i;
     visible[half] &= mine;
   }
 
   /// Hides each column's rows whose bits in its word are 0.
   ANYATTN_DEVICE void keep_in_columns(const tile::PerColumn<kColumns>& words) {
+    constexpr uint32_t kMyRows = 1 | 1 << tile::down(tile::kHalves - 1);
     uint32_t upper = 0, lower = 0;
 #pragma unroll
     for (int first = 0; first < kColumns / 4; first += 8) {
       uint32_t both = 0;  // a byte for each half
 #pragma unroll
-      for (int n = 0; n < 8; ++n) both += (words[first + n] >> tile::row_of(0) & 0x101) << n;
+      for (int n = 0; n < 8; ++n) both += (words[first + n] >> tile::row_of(0) & kMyRows) << n;
       upper |= (both & 0xff) << first, lower |= both >> 8 << first;
     }
-    visible[0] &= upper, visible[1] &= lower;
+    visible[0] &= upper;
+    if constexpr (tile::kHalves > 1) visible[1] &= lower;
   }
 
   ANYATTN_DEVICE bool shows(int half, int n) const { return visible[half] & 1U << n; }

@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "core/kernel.h"
-#include "ptx/warp.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::attention {
 

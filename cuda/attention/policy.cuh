@@ -69,7 +69,7 @@ struct Terms {
 /// The quick one is as accurate as 16 bits need.
 template <class T>
 ANYATTN_DEVICE float tanh_for(float x) {
-  return sizeof(T) == sizeof(float) ? tanhf(x) : ptx::tanh(x);
+  return sizeof(T) == sizeof(float) ? tanhf(x) : isa::tanh(x);
 }
 
 template <class T, core::Side kSide, int kRows, int kColumns, class Bias>
@@ -125,8 +125,8 @@ class GeneralScores {
     int gap = 0;
     mixed_ = false;
     if (terms_.masked) {
-      gap = ptx::uniform(gap_below(block, work_, p_));
-      mixed_ = !ptx::uniform(work_.sight.is_clear(rows_, columns_of(block), p_));
+      gap = isa::uniform(gap_below(block, work_, p_));
+      mixed_ = !isa::uniform(work_.sight.is_clear(rows_, columns_of(block), p_));
       if (mixed_) visible_ = work_.sight.mask(rows_, columns_of(block), p_);
     }
     next_ = block - 1 - gap >= last_block ? block - 1 - gap : -1;
@@ -177,7 +177,7 @@ class GeneralScores {
   /// a product. Call it for the last block opened, before its tiles are summed over.
   template <class... Tiles>
   ANYATTN_DEVICE void clear_padding(const Tiles&... tiles) const {
-    const int count = ptx::uniform(work_.first_seen - columns_of(block_).begin);
+    const int count = isa::uniform(work_.first_seen - columns_of(block_).begin);
     if (count > 0) (tiles.clear_rows(count), ...);
   }
 
@@ -211,7 +211,7 @@ class GeneralScores {
     const float first = static_cast<float>(ahead + (tile::row_of(0) - tile::column_of(0)));
     const float slope = work_.slope;
     scores.transform([&](float x, int half, int n) {
-      const float distance = first + (8 * half - n / 2 * 8 - n % 2);
+      const float distance = first + (tile::down(half) - tile::across(n));
       return fmaf(fabsf(distance), -slope, x * terms_.into_alibi);
     });
   }
@@ -220,7 +220,10 @@ class GeneralScores {
     const core::DropoutWords<> rows = kOfKeys ? work_.dropout.keys : work_.dropout.queries;
     const core::DropoutWords<> columns = kOfKeys ? work_.dropout.queries : work_.dropout.keys;
     const uint32_t first_row = rows_.begin, first_column = columns_of(block_).begin;
-    const uint32_t mine[] = {rows[first_row + tile::row_of(0)], rows[first_row + tile::row_of(1)]};
+    uint32_t mine[tile::kHalves];
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half)
+      mine[half] = rows[first_row + tile::row_of(half)];
     const tile::PerColumn<kColumns> theirs([&](int i) { return columns[first_column + i]; });
     Mask<kColumns> kept{};
 #pragma unroll
@@ -229,7 +232,7 @@ class GeneralScores {
 #pragma unroll
       for (int half = 0; half < tile::kHalves; ++half) {
         kept.visible[half] =
-            ptx::shift_in_greater(kept.visible[half], mine[half] * word, terms_.threshold);
+            isa::shift_in_greater(kept.visible[half], mine[half] * word, terms_.threshold);
       }
     }
     return kept;

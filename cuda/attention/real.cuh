@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "core/operand.h"
-#include "ptx/math.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::attention {
 
@@ -24,7 +24,7 @@ inline constexpr core::DType kDTypeOf = std::is_same_v<T, bf16>   ? core::DType:
 /// Returns use(T{}), where T is the float type `dtype`.
 #pragma nv_exec_check_disable
 template <class Use>
-__host__ __device__ __forceinline__ auto with_type(core::DType dtype, Use use) {
+ANYATTN_INLINE auto with_type(core::DType dtype, Use use) {
   if (dtype == core::DType::kBFloat16) return use(bf16{});
   if (dtype == core::DType::kFloat16) return use(fp16{});
   if (dtype == core::DType::kFloat64) return use(double{});
@@ -34,7 +34,7 @@ __host__ __device__ __forceinline__ auto with_type(core::DType dtype, Use use) {
 /// The same for a type that q can have on a GPU.
 #pragma nv_exec_check_disable
 template <class Use>
-__host__ __device__ __forceinline__ auto with_input_type(core::DType dtype, Use use) {
+ANYATTN_INLINE auto with_input_type(core::DType dtype, Use use) {
   if (dtype == core::DType::kBFloat16) return use(bf16{});
   if (dtype == core::DType::kFloat16) return use(fp16{});
   return use(float{});

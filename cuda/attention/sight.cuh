@@ -52,8 +52,8 @@ class Sight {
       clear &= ((hidden >> first % 32 | hidden >> last % 32) & 1) == 0;
     }
     if (kOfKeys && p.has_key_range()) {
-      clear &= Outline(global(outlines_)[first]).all.covers(rows);
-      if (kColumns > kCell) clear &= Outline(global(outlines_)[last]).all.covers(rows);
+      clear &= Outline(isa::in_global(outlines_)[first]).all.covers(rows);
+      if (kColumns > kCell) clear &= Outline(isa::in_global(outlines_)[last]).all.covers(rows);
     }
     return clear;
   }
@@ -63,7 +63,7 @@ class Sight {
     const auto row_at = [&](int i) { return rows.begin + min(i, rows.size() - 1); };
     auto mask = Mask<kColumns>::of_spans(columns.begin, [&](int i) {
       const Span seen = p.chunk != 0 ? chunks_.seen_by(row_at(i)) : Span{0, INT32_MAX};
-      return !kOfKeys && p.has_key_range() ? seen & global(ranges_)[row_at(i)] : seen;
+      return !kOfKeys && p.has_key_range() ? seen & isa::in_global(ranges_)[row_at(i)] : seen;
     });
     if constexpr (kOfKeys) {
       const int first_key = rows.begin & -tile::kWarpRows;
@@ -74,7 +74,7 @@ class Sight {
         const int query = columns.begin + min(column, columns.size() - 1);
         uint32_t keys = p.mask.present ? *bits_at(query, first_key, p) >> first_key % 32 : ~0U;
         if (p.has_key_range()) {
-          const Span range = global(ranges_)[query];
+          const Span range = isa::in_global(ranges_)[query];
           keys &= keys_before(range.end) & ~keys_before(range.begin);
         }
         return keys;
@@ -102,19 +102,14 @@ class Sight {
   ANYATTN_DEVICE Cells cells_at(uint32_t row, uint32_t cell, const core::Problem& p) const {
     const bool flat = (kOfKeys ? p.mask.strides.token : p.mask.strides.column) == 0;
     const auto pitch = static_cast<uint32_t>(cells_of(p).strides.token) / 2;
-    return global(cells_)[uint64_t{row / kCell} * pitch + (flat ? 0 : cell / 32)];
+    return isa::in_global(cells_)[uint64_t{row / kCell} * pitch + (flat ? 0 : cell / 32)];
   }
 
   ANYATTN_DEVICE const uint32_t* bits_at(uint32_t query, uint32_t key,
                                          const core::Problem& p) const {
     const auto pitch = static_cast<uint32_t>(p.mask_bits.strides.token);
-    return global(bits_) + uint64_t{query} * pitch + (p.mask.strides.column == 0 ? 0 : key / 32);
-  }
-
-  template <class Item>
-  ANYATTN_DEVICE static const Item* global(const Item* pointer) {
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
+    return isa::in_global(bits_) + uint64_t{query} * pitch +
+           (p.mask.strides.column == 0 ? 0 : key / 32);
   }
 
   /// The last of these columns in a cell where the tile has a True, or else the one before them.

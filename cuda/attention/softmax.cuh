@@ -33,7 +33,7 @@ struct alignas(8) Partial {
 
   /// What its weights must be multiplied by, to have a reference that is no lower.
   ANYATTN_DEVICE float factor_for(float higher, float scale) const {
-    return reference == -INFINITY ? 0 : ptx::exp2((reference - higher) * scale);
+    return reference == -INFINITY ? 0 : isa::exp2((reference - higher) * scale);
   }
 };
 using Partials = std::array<Partial, tile::kHalves>;
@@ -87,7 +87,7 @@ ANYATTN_DEVICE tile::PerRow exponentiate(tile::Fragment<T, kKeys>& weights, Expo
   for (int n = 0; n < kKeys / 4; n += 2) {
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
-      const float a = ptx::exp2(exponent(half, n)), b = ptx::exp2(exponent(half, n + 1));
+      const float a = isa::exp2(exponent(half, n)), b = isa::exp2(exponent(half, n + 1));
       sums[half] = n == 0 ? a + b : sums[half] + (a + b);
       weights.set_pair(half, n, a, b);
     }
@@ -115,14 +115,15 @@ class OnlineSoftmax {
                               bool first = false) {
     tile::PerRow sums;
     if (!first) sums = exponentiate(scores, weights);
-    if (first || !ptx::all_lanes(sums[0] + sums[1] < kLargestWeight))
-        [[unlikely]] {  // NaN fails too
+    if (first || !isa::all_lanes(total_of(sums) < kLargestWeight)) [[unlikely]] {  // NaN fails too
       const Recentred redone = recentre(scores, weights);
       out.scale_rows(redone.correction);
-      sum_[0] *= redone.correction[0], sum_[1] *= redone.correction[1];
+#pragma unroll
+      for (int half = 0; half < tile::kHalves; ++half) sum_[half] *= redone.correction[half];
       sums = redone.sums;
     }
-    sum_[0] += sums[0], sum_[1] += sums[1];
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) sum_[half] += sums[half];
   }
 
   ANYATTN_DEVICE Partials partials() const { return partials_of(reference_, sum_); }
@@ -138,6 +139,10 @@ class OnlineSoftmax {
     tile::PerRow sums;
   };
 
+  ANYATTN_DEVICE static float total_of(tile::PerRow sums) {
+    return tile::kHalves == 1 ? sums.front() : sums.front() + sums.back();
+  }
+
   ANYATTN_DEVICE tile::PerRow exponentiate(const Scores& scores, Weights& weights) const {
     return attention::exponentiate(
         weights, [&](int half, int n) { return fmaf(scores.at(half, n), scale_, -offset_[half]); });
@@ -151,17 +156,18 @@ class OnlineSoftmax {
     for (int half = 0; half < tile::kHalves; ++half) {
       const float top = tile::row_max(fmaxf(reference_[half], scores.lane_max(half)));
       finite[half] = top == -INFINITY ? 0 : top;
-      result.correction[half] = ptx::exp2((reference_[half] - finite[half]) * scale_);
+      result.correction[half] = isa::exp2((reference_[half] - finite[half]) * scale_);
       reference_[half] = top;
       offset_[half] = top * scale_;
     }
     // Scaling and subtracting in one instruction leaves the offset's rounding error in the
     // exponent, and for huge scores that is thousands. A warp with such a row, or with one that
     // has seen no key yet, subtracts first, and leaves an offset that sends the next block here.
-    const bool tame = ptx::all_lanes(fmaxf(fabsf(offset_[0]), fabsf(offset_[1])) < kLargestOffset);
+    const bool tame =
+        isa::all_lanes(fmaxf(fabsf(offset_.front()), fabsf(offset_.back())) < kLargestOffset);
     if (!tame) [[unlikely]] {
       scores.transform([&](float x, int half, int) { return x - finite[half]; });
-      offset_ = {0, 0};
+      offset_ = {};
     }
     result.sums = exponentiate(scores, weights);
     if (!tame) offset_[0] = -INFINITY;
@@ -169,9 +175,9 @@ class OnlineSoftmax {
   }
 
   float scale_;
-  tile::PerRow reference_ = {-INFINITY, -INFINITY};  // an unscaled score
-  tile::PerRow offset_;                              // the reference, scaled
-  tile::PerRow sum_ = {0, 0};                        // of this lane's weights
+  tile::PerRow reference_ = tile::in_each_row(-INFINITY);  // an unscaled score
+  tile::PerRow offset_;                                    // the reference, scaled
+  tile::PerRow sum_ = {};                                  // of this lane's weights
 };
 
 }  // namespace anyattn::attention

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "core/operand.h"
-#include "tile/mapped.h"
+#include "tile/corner.h"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
@@ -46,7 +46,7 @@ struct RowsAt {
         reinterpret_cast<uintptr_t>(tensor.data) % sizeof(Pair) == 0) {
       for_each_pair<T>(values, columns, [](T* to, float first, float second) {
         if constexpr (sizeof(T) == 2) {
-          *reinterpret_cast<Pair*>(to) = ptx::pack<T>(first, second);
+          *reinterpret_cast<Pair*>(to) = isa::pack<T>(first, second);
         } else {
           *reinterpret_cast<Pair*>(to) = {first, second};
         }
@@ -60,7 +60,7 @@ struct RowsAt {
 #pragma unroll
       for (int n = 0; n < values.kPerRow; ++n) {
         if (n < count) *to = static_cast<T>(values.at(half, n));
-        to += (n % 2 == 0 ? 1 : 7) * s.column;
+        to += (tile::across(n + 1) - tile::across(n)) * s.column;
       }
     }
   }
@@ -69,7 +69,7 @@ struct RowsAt {
   template <int kColumns>
   ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& values, int columns) const {
     for_each_pair<float>(values, columns, [](float* to, float first, float second) {
-      ptx::add_to_global(to, first, second);
+      isa::add_to_global(to, first, second);
     });
   }
 
@@ -84,14 +84,17 @@ struct RowsAt {
   /// Writes one float a row.
   ANYATTN_DEVICE void store(tile::PerRow values) const {
     const int half = tile::quad_lane();
-    if (half < tile::kHalves && has(half)) *start<float>(half) = half == 0 ? values[0] : values[1];
+    if (half < tile::kHalves && has(half))
+      *start<float>(half) = half == 0 ? values.front() : values.back();
   }
 
   /// The same for tokens of one head, from one lane of each quad.
   ANYATTN_DEVICE void store_both(tile::PerRow values) const {
     float* first = start<float>(0);
     if (has(0)) *first = values[0];
-    if (has(1)) first[8 * tensor.strides.token] = values[1];
+    if constexpr (tile::kHalves > 1) {
+      if (has(1)) first[tile::down(1) * tensor.strides.token] = values[1];
+    }
   }
 
  private:
@@ -115,7 +118,7 @@ struct RowsAt {
       Element* row = start<Element>(half) + tile::column_of(0);
 #pragma unroll
       for (int n = 0; n < values.kPerRow; n += 2) {
-        if (n < count) write(row + 4 * n, values.at(half, n), values.at(half, n + 1));
+        if (n < count) write(row + tile::across(n), values.at(half, n), values.at(half, n + 1));
       }
     }
   }

@@ -1,20 +1,26 @@
 // Float32 rows that many blocks add to.
 //
-// They are stored as a warp holds them, in pieces of 16 rows by 8 columns with four floats for each
-// lane. An addition then covers whole cache lines, as L2 needs to keep up.
+// They are stored as an NVIDIA warp holds them, in pieces of 16 rows by 8 columns with four floats
+// for each lane. An addition then covers whole cache lines, as L2 needs to keep up.
 #pragma once
 
 #include "attention/sum_order.h"
 #include "core/problem.h"
-#include "ptx/tma.cuh"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {
 
 struct SumPiece {
   static constexpr int kRows = core::Problem::kSumRows, kColumns = core::Problem::kSumColumns;
+  static constexpr int kLanes = 32, kFloats = kRows * kColumns;
 
-  float4 lanes[ptx::kLanes];
+  float4 lanes[kLanes];
+
+  /// An element's place in a row of pieces that are kByValue.
+  ANYATTN_DEVICE static constexpr uint32_t by_value(uint32_t row, uint32_t column) {
+    const uint32_t value = row / 8 * 2 + column % 2, lane = row % 8 * 4 + column % kColumns / 2;
+    return column / kColumns * kFloats + value * kLanes + lane;
+  }
 };
 
 /// The first of the pieces that hold a token's row.
@@ -29,66 +35,25 @@ ANYATTN_DEVICE SumPiece* first_piece(const core::Operand& sums, core::Batch batc
 template <int kEvery, int kColumns>
 ANYATTN_DEVICE void add_by_value(SumPiece* to, int count, core::Span rows,
                                  tile::Accumulator<kColumns>& terms) {
-  constexpr int kValues = sizeof(SumPiece) / sizeof(float) / ptx::kLanes;
-  constexpr int kIn16 = 16 / SumPiece::kColumns;
   if (!rows.covers({0, SumPiece::kRows})) {
     if ((rows & core::Span{0, SumPiece::kRows}).empty()) return;
     terms.transform(
         [&](float x, int half, int) { return rows.contains(tile::row_of(half)) ? x : 0; });
   }
-  float* mine = reinterpret_cast<float*>(to) + ptx::lane_index();
+  float* mine =
+      reinterpret_cast<float*>(to) + SumPiece::by_value(tile::row_of(0), tile::column_of(0));
+  count -= tile::column_of(0) / SumPiece::kColumns;
 #pragma unroll
-  for (int i = 0; i < kColumns / SumPiece::kColumns; ++i) {
-    const int piece = i / kIn16 * kIn16 * kEvery + i % kIn16;
-    if (piece >= count) return;
+  for (int n = 0; n < terms.kPerRow; n += tile::kRun) {
+    const int column = tile::across(n) / 16 * 16 * kEvery + tile::across(n) % 16;
+    if (column / SumPiece::kColumns >= count) return;
 #pragma unroll
-    for (int value = 0; value < kValues; ++value) {
-      ptx::add_to_global(mine + (piece * kValues + value) * ptx::kLanes,
-                         terms.values[i * kValues + value]);
+    for (int i = 0; i < tile::kHalves * tile::kRun; ++i) {
+      const int half = i / tile::kRun, step = i % tile::kRun;
+      isa::add_to_global(mine + SumPiece::by_value(tile::down(half), column + step),
+                         terms.at(half, n + step));
     }
   }
 }
-
-/// One addition of a warp's tile, kByLane. The first `kStaged` pieces go through shared memory and
-/// TMA, which does not hold the warp up. It comes in three steps, of which only `add` needs the
-/// tile.
-template <int kStaged>
-class Addition {
- public:
-  /// Only the first `count` pieces are added, which may be none.
-  ANYATTN_DEVICE Addition(SumPiece* to, int count, SumPiece* staged)
-      : to_(to), staged_(staged), count_(count) {
-    ptx::wait_for_tma_stores();
-    __syncwarp();
-  }
-
-  template <int kColumns>
-  ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& terms) const {
-    const int lane = ptx::lane_index();
-#pragma unroll
-    for (int i = 0; i < kColumns / SumPiece::kColumns; ++i) {
-      const float4 piece{terms.values[4 * i], terms.values[4 * i + 1], terms.values[4 * i + 2],
-                         terms.values[4 * i + 3]};
-      if (i < kStaged) {
-        staged_[i].lanes[lane] = piece;
-      } else if (i < count_) {
-        ptx::add_to_global(&to_[i].lanes[lane], piece);
-      }
-    }
-  }
-
-  ANYATTN_DEVICE void send() const {
-    if (count_ <= 0) return;
-    ptx::expose_to_async_units();
-    __syncwarp();
-    if (ptx::elect_one())
-      ptx::tma_add_floats(to_, staged_, min(count_, kStaged) * sizeof(SumPiece));
-    __syncwarp();
-  }
-
- private:
-  SumPiece *to_, *staged_;
-  int count_;
-};
 
 }  // namespace anyattn::attention

@@ -14,7 +14,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "ptx/warp.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::attention {
 

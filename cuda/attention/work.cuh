@@ -4,15 +4,15 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "ptx/warp.cuh"
-#include "tile/mapped.h"
+#include "tile/corner.h"
+#include "tile/isa.cuh"
 
 namespace anyattn::attention {
 
 using core::Span;
 
 ANYATTN_DEVICE Span uniform(Span span) {
-  return {ptx::uniform(span.begin), ptx::uniform(span.end)};
+  return {isa::uniform(span.begin), isa::uniform(span.end)};
 }
 
 /// A span cut into blocks of `kSize` from its start. The arguments must lie within it.

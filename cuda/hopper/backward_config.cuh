@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "attention/bias_gradient.cuh"
+#include "attention/bias_inbox.cuh"
 #include "attention/gradient.cuh"
 #include "attention/sums.cuh"
 #include "hopper/side.cuh"

@@ -5,6 +5,7 @@
 // neither waits, and they keep taking turns.
 #pragma once
 
+#include "hopper/addition.cuh"
 #include "hopper/backward_config.cuh"
 
 namespace anyattn::hopper {
@@ -31,7 +32,7 @@ class DqAdder {
   static_assert(Config::kGroups == 2 && SlopeTile::kPanels * KeyTile::kPanels == 2);
 
  public:
-  using Addition = attention::Addition<Config::kDqPieces>;
+  using Addition = SumAddition<Config::kDqPieces>;
   using Half = tile::Accumulator<KeyTile::kPanelColumns>;
 
   ANYATTN_DEVICE DqAdder(const typename Config::Params& p, typename Config::Shared& shared,

@@ -1,6 +1,7 @@
 // How a forward kernel spends its registers and shared memory, and what it is launched with.
 #pragma once
 
+#include "attention/bias_inbox.cuh"
 #include "attention/descales.cuh"
 #include "hopper/sweep.cuh"
 

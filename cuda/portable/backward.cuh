@@ -137,7 +137,7 @@ class BackwardBlock : public Block<Config> {
     using attention::SumPiece;
     constexpr int kQueries = Config::kColumns * kDqAcross / Config::kWarps;
     constexpr int kWidth = Config::kDim / kDqAcross;
-    const int warp = threadIdx.x / ptx::kLanes;
+    const int warp = threadIdx.x / isa::kLanes;
     const int query = warp / kDqAcross * kQueries, element = warp % kDqAcross * 16;
     tile::Accumulator<kWidth> dq[kQueries / tile::kWarpRows] = {};
     p_.multiplier.template add<Config::kRows, kWidth>(

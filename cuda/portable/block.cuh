@@ -44,18 +44,18 @@ class Block {
 
   /// All of a warp's lanes must ask together.
   ANYATTN_DEVICE Span& unmasked() const {
-    return shared_.unmasked[ptx::kHoistsEagerly ? ptx::warp_index() : threadIdx.x / ptx::kLanes];
+    return shared_.unmasked[isa::kHoistsEagerly ? isa::warp_index() : threadIdx.x / isa::kLanes];
   }
 
   /// Calls visit(step, feed, policy) for each block of the work's columns. `unmasked` gives what is
   /// passed here.
   template <class Visit>
   ANYATTN_DEVICE void for_each_step(Span unmasked_blocks, Visit visit) const {
-    if (Span& kept = unmasked(); ptx::lane_index() == 0) kept = unmasked_blocks;
+    if (Span& kept = unmasked(); isa::lane_index() == 0) kept = unmasked_blocks;
     int block = attention::Blocks<Config::kColumns>{work().columns}.count() - 1;
     Policy policy(p_.problem, p_.policy, work(),
                   work().live_share(Config::first_share(), tile::kWarpRows), block,
-                  shared_.policies[threadIdx.x / ptx::kLanes]);
+                  shared_.policies[threadIdx.x / isa::kLanes]);
     FeedFor<Config> feed({p_, shared_.job}, shared_.feed, block);
 #pragma unroll 1
     do {

@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList common_bf16 = kCommonKernels<bf16>;
+core::KernelList common_bf16() { return kCommonKernels<bf16>; }
 
 }  // namespace anyattn::portable

@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList common_fp16 = kCommonKernels<fp16>;
+core::KernelList common_fp16() { return kCommonKernels<fp16>; }
 
 }  // namespace anyattn::portable

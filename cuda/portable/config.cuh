@@ -16,11 +16,22 @@
 #include "tile/products.cuh"
 #include "tile/swizzled.cuh"
 
+#ifndef ANYATTN_WITH_HIP
+#include "attention/bias_inbox.cuh"
+#endif
+
 namespace anyattn::portable {
 
 using attention::Part;
 using attention::Scoring;
 using core::Span;
+
+template <class T, core::Side kSide, int kColumns>
+#ifdef ANYATTN_WITH_HIP  // where no copy runs ahead, and shared memory is short
+using BiasFor = attention::DirectBias<kSide, kColumns>;
+#else
+using BiasFor = attention::BiasInbox<T, kSide, kColumns>;
+#endif
 
 /// How the factors reach shared memory. See feeds.cuh.
 enum class Feeding {
@@ -57,6 +68,15 @@ struct Decoding : Attending {};
 /// v is the start of k, and is not copied again.
 struct Latent : Decoding {};
 
+/// What a kernel is launched with. No AMD card would take more than 64 KiB.
+template <class Memory>
+constexpr size_t shared_bytes_for() {
+#ifdef ANYATTN_WITH_HIP
+  static_assert(sizeof(Memory) <= 64 * 1024);
+#endif
+  return sizeof(Memory);
+}
+
 template <bool kExists, class Member>
 using If = std::conditional_t<kExists, Member, std::byte>;
 
@@ -83,7 +103,7 @@ struct Sweep : Results {
   static constexpr bool kGeneral = kScoring == attention::kGeneral;
   static constexpr Feeding kFeeding = kShape.feeding;
   static constexpr int kAhead = kShape.ahead;
-  static constexpr int kWarps = kShape.warps, kThreads = kWarps * ptx::kLanes;
+  static constexpr int kWarps = kShape.warps, kThreads = kWarps * isa::kLanes;
   static constexpr int kStack = kShape.stack, kTeam = kShape.team, kResidents = kShape.residents;
   static constexpr int kWarpRows = kStack * tile::kWarpRows, kRows = kWarps / kTeam * kWarpRows;
   static constexpr int kDim = kHeadDim, kSlice = kShape.slice > 0 ? kShape.slice : kDim;
@@ -100,8 +120,7 @@ struct Sweep : Results {
   static_assert(kAhead == 1 || kDecodes);
   static_assert(kTeam == 1 || kAddsDq || kDecodes);
 
-  using Bias =
-      std::conditional_t<kAddsDq, attention::NoBias, attention::BiasInbox<T, kSide, kColumns>>;
+  using Bias = std::conditional_t<kAddsDq, attention::NoBias, BiasFor<T, kSide, kColumns>>;
   using Terms = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
   using Policy = std::conditional_t<kForward, attention::WithDescales<Terms>, Terms>;
   using Work = typename Policy::Work;
@@ -139,8 +158,8 @@ struct Sweep : Results {
   };
 
   /// This warp's first row, in sixteens, and its place in its team.
-  ANYATTN_DEVICE static int first_share() { return threadIdx.x / ptx::kLanes / kTeam * kStack; }
-  ANYATTN_DEVICE static int member() { return threadIdx.x / ptx::kLanes % kTeam; }
+  ANYATTN_DEVICE static int first_share() { return threadIdx.x / isa::kLanes / kTeam * kStack; }
+  ANYATTN_DEVICE static int member() { return threadIdx.x / isa::kLanes % kTeam; }
   ANYATTN_DEVICE static int first_column() {
     return kWarpColumns < kColumns ? member() * kWarpColumns : 0;
   }

@@ -8,7 +8,7 @@
 #include "attention/pieces.cuh"
 #include "portable/feeds.cuh"
 #include "portable/pool.cuh"
-#include "ptx/grid.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::portable {
 
@@ -60,14 +60,14 @@ class DecodeBlock {
       : p_(p), job_(job) {}
 
   ANYATTN_DEVICE void run(Shared& shared) {
-    ptx::prefetch_argument(p_);
+    isa::prefetch_argument(p_);
     const bool waits_first = p_.reads_indices;
-    if (waits_first) ptx::await_earlier_kernels();
+    if (waits_first) isa::await_earlier_kernels();
     const core::Divisor& kv_heads = p_.pieces.kv_heads();
     const attention::Piece piece = p_.pieces[blockIdx.x / kv_heads];
     if (piece.splits == 0) return;
     describe(piece, blockIdx.x % kv_heads);
-    if (!waits_first) ptx::await_earlier_kernels();
+    if (!waits_first) isa::await_earlier_kernels();
     Softmax softmax(p_.scale.log2);
     typename Config::Result out = {};
     if (!job_.seen.empty()) sweep(shared, softmax, out);
@@ -185,8 +185,8 @@ class DecodeBlock {
       if (half >= tile::kHalves || row >= mine.rows) return;
       *reinterpret_cast<attention::Partial*>(problem.partial_sums.row_of<float>(
           {}, at.token + row, at.head)) = row >= live ? attention::Partial{}
-                                          : half == 0 ? partials[0]
-                                                      : partials[1];
+                                          : half == 0 ? partials.front()
+                                                      : partials.back();
       return;
     }
     const auto sink_of = [&](int half) {

@@ -1,8 +1,8 @@
-#include "portable/decoding_table.cuh"
 #include "portable/kernels.h"
+#include "portable/table.cuh"
 
 namespace anyattn::portable {
 
-constinit const core::KernelList decoding_bf16 = kDecodingKernels<bf16>;
+core::KernelList decoding_bf16() { return kDecodingKernels<bf16>; }
 
 }  // namespace anyattn::portable

@@ -1,8 +1,8 @@
-#include "portable/decoding_table.cuh"
 #include "portable/kernels.h"
+#include "portable/table.cuh"
 
 namespace anyattn::portable {
 
-constinit const core::KernelList decoding_fp16 = kDecodingKernels<fp16>;
+core::KernelList decoding_fp16() { return kDecodingKernels<fp16>; }
 
 }  // namespace anyattn::portable

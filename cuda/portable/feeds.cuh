@@ -87,7 +87,7 @@ class Copies {
 
   /// After this, what was copied can be read, and what was read can be overwritten.
   ANYATTN_DEVICE static void await_copies() {
-    ptx::wait_for_committed<Config::kAhead - 1>();
+    isa::wait_for_committed<Config::kAhead - 1>();
     __syncthreads();
   }
 
@@ -110,8 +110,8 @@ class Copies {
     const int64_t stride = attention::tensor_of(p_.problem, keys, part).strides.token;
     // Where registers are short, a shuffle stops ptxas from working out each copy's offsets before
     // the sweep, and then spilling them.
-    constexpr bool kShort = Config::kStack > 1 || (ptx::kHoistsEagerly && !Config::kForward);
-    const uint32_t thread = kShort ? ptx::shuffle_xor(threadIdx.x, 0) : threadIdx.x;
+    constexpr bool kShort = Config::kStack > 1 || (isa::kHoistsEagerly && !Config::kForward);
+    const uint32_t thread = kShort ? isa::shuffle_xor(threadIdx.x, 0) : threadIdx.x;
     tile::start_copy<Config::kThreads>(to, sequence + start * stride + first, stride,
                                        {live.begin - start, live.end - start},
                                        attention::width_of(p_.problem, part) - first, thread);
@@ -127,7 +127,7 @@ class Copies {
       const int64_t at = row + (first + column) * cache.strides.column;
       if constexpr (!Config::kDecodes && sizeof(Stored) == 2) {
         if (cache.dtype == core::DType::kFloat8) {
-          const uint32_t pair = ptx::widen<Stored>(columns_as<uint8_t>(part)[at]);
+          const uint32_t pair = isa::widen<Stored>(columns_as<uint8_t>(part)[at]);
           return Stored{reinterpret_cast<const Stored&>(pair)};
         }
       }
@@ -232,14 +232,14 @@ class WholeFeed : Copies<Config> {
 
   ANYATTN_DEVICE void fetch(int block, int stage) const {
     if (block < 0) {
-      if (Config::kAhead > 1) ptx::commit_copies();  // waits count them
+      if (Config::kAhead > 1) isa::commit_copies();  // waits count them
       return;
     }
     this->copy_columns(memory_.stages[stage].scored, kScored, block);
     if constexpr (!Config::kValuesInKeys)
       this->copy_columns(memory_.stages[stage].paired, kPaired, block);
     this->copy_column_statistics(memory_.statistics[Config::kOfKeys ? stage : 0], block);
-    ptx::commit_copies();
+    isa::commit_copies();
   }
 
   Memory& memory_;
@@ -343,13 +343,13 @@ class SlicedFeed : Copies<Config> {
     Slot& slot = memory_.slots[filling_];
     if constexpr (!kHoldsRows) this->copy_rows(slot.rows, part, first);
     this->copy_columns(slot.columns, part, block, first);
-    ptx::commit_copies();
+    isa::commit_copies();
   }
 
   ANYATTN_DEVICE void fetch_terms(int block, int first) const {
     this->copy_columns(memory_.slots[filling_].columns, kSummed, block,
                        Config::first_result() + first);
-    ptx::commit_copies();
+    isa::commit_copies();
   }
 
   Memory& memory_;

@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList float32 = kFloat32Kernels<float>;
+core::KernelList float32() { return kFloat32Kernels<float>; }
 
 }  // namespace anyattn::portable

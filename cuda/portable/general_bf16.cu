@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList general_bf16 = kGeneralKernels<bf16>;
+core::KernelList general_bf16() { return kGeneralKernels<bf16>; }
 
 }  // namespace anyattn::portable

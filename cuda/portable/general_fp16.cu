@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList general_fp16 = kGeneralKernels<fp16>;
+core::KernelList general_fp16() { return kGeneralKernels<fp16>; }
 
 }  // namespace anyattn::portable

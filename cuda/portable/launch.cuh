@@ -16,10 +16,9 @@ namespace anyattn::portable {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kResidents)
     sweep(const __grid_constant__ typename Config::Params p) {
-  extern __shared__ __align__(128) std::byte memory[];
   if (!p.queue.has(blockIdx.x, p.problem)) return;
   using Pass = std::conditional_t<Config::kForward, ForwardBlock<Config>, BackwardBlock<Config>>;
-  Pass(p, *reinterpret_cast<Shared<Config>*>(memory)).run();
+  Pass(p, *reinterpret_cast<Shared<Config>*>(isa::shared_memory())).run();
 }
 
 /// The launch's device must be current.
@@ -29,9 +28,10 @@ void Sweep<Element, kHeadDim, Results, kShape, kScoring>::launch(const core::Lau
   // A sweep that makes only dbias needs one layer.
   const int width = !kSlopes ? p.value_dim : kOfKeys || p.dq.present ? p.dim : 1;
   prepare_queue(launch, kSide, kRows);
-  runtime::launch<sweep<Sweep>>({launch.device, launch.context.stream, launch.of(kSide).workers,
-                                 kThreads, sizeof(Shared<Sweep>), core::ceil_div(width, kResult)},
-                                Params(launch));
+  runtime::launch<sweep<Sweep>>(
+      {launch.device, launch.context.stream, launch.of(kSide).workers, kThreads,
+       shared_bytes_for<Shared<Sweep>>(), core::ceil_div(width, kResult)},
+      Params(launch));
 }
 
 /// The build fills in the target.

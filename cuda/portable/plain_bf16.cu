@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList plain_bf16 = kPlainKernels<bf16>;
+core::KernelList plain_bf16() { return kPlainKernels<bf16>; }
 
 }  // namespace anyattn::portable

@@ -3,6 +3,6 @@
 
 namespace anyattn::portable {
 
-constinit const core::KernelList plain_fp16 = kPlainKernels<fp16>;
+core::KernelList plain_fp16() { return kPlainKernels<fp16>; }
 
 }  // namespace anyattn::portable

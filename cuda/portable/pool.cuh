@@ -13,18 +13,18 @@ class Pool {
 
   ANYATTN_DEVICE void put(int warp, const attention::Partials& partials,
                           const tile::Accumulator<kColumns>& out) {
-    partials_[warp][ptx::lane_index()] = partials;
+    partials_[warp][isa::lane_index()] = partials;
 #pragma unroll
     for (int i = 0; i < kWarps * kFours; ++i) {
       const float* x = &out.values[4 * i];
-      outs_[warp][i][ptx::lane_index()] = {x[0], x[1], x[2], x[3]};
+      outs_[warp][i][isa::lane_index()] = {x[0], x[1], x[2], x[3]};
     }
   }
 
   /// After a barrier: sets a warp's share of the columns, and returns the softmax over all the
   /// keys.
   ANYATTN_DEVICE attention::Partials take(int warp, float scale, Share& out) const {
-    const int lane = ptx::lane_index();
+    const int lane = isa::lane_index();
     attention::Partials all;
 #pragma unroll
     for (const auto& theirs : partials_) {
@@ -58,8 +58,8 @@ class Pool {
  private:
   static constexpr int kFours = sizeof(Share) / sizeof(float4);
 
-  attention::Partials partials_[kWarps][ptx::kLanes];
-  float4 outs_[kWarps][kWarps * kFours][ptx::kLanes];
+  attention::Partials partials_[kWarps][isa::kLanes];
+  float4 outs_[kWarps][kWarps * kFours][isa::kLanes];
 };
 
 }  // namespace anyattn::portable

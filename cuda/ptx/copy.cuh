@@ -1,11 +1,25 @@
 // A thread's own asynchronous copies from global to shared memory, and reading what they brought.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "ptx/warp.cuh"
 
 namespace anyattn::ptx {
+
+/// The shared memory that the launch asked for.
+ANYATTN_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(128) std::byte memory[];
+  return memory;
+}
+
+/// Spares a load the test for shared memory.
+template <class T>
+ANYATTN_DEVICE T* in_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
 
 /// Starts copying 16 aligned bytes, or zeros if they do not exist, and has L2 fetch their line.
 ANYATTN_DEVICE void copy_16(uint32_t to, const void* from, bool exists) {

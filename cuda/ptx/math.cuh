@@ -111,12 +111,5 @@ ANYATTN_DEVICE uint32_t widen(uint16_t two) {
   return pack<T>(wide.x, wide.y);
 }
 
-/// The same for eight.
-template <class T>
-ANYATTN_DEVICE uint4 widen(uint32_t low, uint32_t high) {
-  return {widen<T>(low & 0xffff), widen<T>(low >> 16), widen<T>(high & 0xffff),
-          widen<T>(high >> 16)};
-}
-
 }  // namespace ptx
 }  // namespace anyattn

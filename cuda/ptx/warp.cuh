@@ -7,8 +7,10 @@
 
 namespace anyattn::ptx {
 
+using Lanes = uint32_t;  ///< A bit for each
+
 inline constexpr int kLanes = 32;
-inline constexpr uint32_t kAllLanes = 0xffffffff;
+inline constexpr Lanes kAllLanes = 0xffffffff;
 
 /// For Blackwell, ptxas works out more from threadIdx ahead of a loop, and then spills it.
 #if __CUDA_ARCH__ >= 1000
@@ -31,32 +33,22 @@ ANYATTN_DEVICE int warp_index() { return uniform(threadIdx.x / kLanes); }
 ANYATTN_DEVICE int lane_index() { return threadIdx.x % kLanes; }
 
 ANYATTN_DEVICE bool all_lanes(bool holds) { return __all_sync(kAllLanes, holds); }
+ANYATTN_DEVICE Lanes ballot(bool holds) { return __ballot_sync(kAllLanes, holds); }
 
 template <class T>
 ANYATTN_DEVICE T shuffle(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
-/// The value held by the lane whose index is this one's XOR `mask`.
+/// The value held by the lane whose index is this one's XOR `mask`. All of `lanes` must ask.
 template <class T>
-ANYATTN_DEVICE T shuffle_xor(T value, int mask) {
-  return __shfl_xor_sync(kAllLanes, value, mask);
+ANYATTN_DEVICE T shuffle_xor(T value, int mask, Lanes lanes = kAllLanes) {
+  return __shfl_xor_sync(lanes, value, mask);
 }
 
-/// Every lane gets it, and it is always taken in the same order.
-template <class T>
-ANYATTN_DEVICE T sum_over_warp(T x) {
-  for (int step = 1; step < kLanes; step *= 2) x += shuffle_xor(x, step);
-  return x;
-}
-
-/// The sum over this lane and those below it.
-ANYATTN_DEVICE uint32_t sum_up_to_lane(uint32_t x) {
-  for (int step = 1; step < kLanes; step *= 2) {
-    const uint32_t below = __shfl_up_sync(kAllLanes, x, step);
-    if (lane_index() >= step) x += below;
-  }
-  return x;
+/// That of the lane `step` below, or this one's if there is none.
+ANYATTN_DEVICE uint32_t shuffle_up(uint32_t value, int step) {
+  return __shfl_up_sync(kAllLanes, value, step);
 }
 
 /// The value held by the lane that has this one's place in that quad, a run of four lanes.

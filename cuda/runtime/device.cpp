@@ -1,5 +1,7 @@
 #include "runtime/device.h"
 
+#include <cstdlib>
+#include <string_view>
 #include <vector>
 
 #include "runtime/checked.h"
@@ -7,9 +9,37 @@
 namespace anyattn::runtime {
 namespace {
 
+#ifdef ANYATTN_WITH_HIP
+using Facts = hipDeviceProp_t;
+constexpr std::string_view kPrefix = "rocm:";
+
+/// From a name such as "gfx942:sramecc+:xnack-".
+core::Target target_of(const Facts& facts) {
+  return core::amd_target(static_cast<int>(std::strtol(facts.gcnArchName + 3, nullptr, 16)));
+}
+size_t shared_bytes_of(const Facts& facts) { return facts.sharedMemPerBlock; }
+void check_driver(Status /*status*/, int /*index*/) {}  // HIP reports that it has no device
+#else
+using Facts = cudaDeviceProp;
+constexpr std::string_view kPrefix = "cuda:";
+
+core::Target target_of(const Facts& facts) {
+  return {core::Platform::kCuda, 10 * facts.major + facts.minor};
+}
+size_t shared_bytes_of(const Facts& facts) { return facts.sharedMemPerBlockOptin; }
+void check_driver(Status status, int index) {
+  core::require<UnsupportedError>(
+      status != cudaErrorInsufficientDriver, "the arrays are on cuda:", index,
+      ", but the NVIDIA driver is missing, or too old for this build's CUDA ",
+      CUDART_VERSION / 1000, ". Upgrade the driver, or rebuild with an older toolkit.");
+}
+#endif
+
 struct Survey {
-  cudaError_t status = cudaSuccess;
+  Status status = ANYATTN_GPU(Success);
   std::vector<core::Device> devices;
+
+  [[nodiscard]] bool succeeded() const { return status == ANYATTN_GPU(Success); }
 };
 
 /// Made once, and never destroyed. It creates no context.
@@ -17,15 +47,15 @@ const Survey& survey() {
   static const auto* const result = [] {
     auto* found = new Survey;
     int count = 0;
-    found->status = cudaGetDeviceCount(&count);
-    for (int index = 0; found->status == cudaSuccess && index < count; ++index) {
-      cudaDeviceProp facts{};
-      found->status = cudaGetDeviceProperties(&facts, index);
-      found->devices.push_back({.target = {core::Platform::kCuda, 10 * facts.major + facts.minor},
+    found->status = ANYATTN_GPU(GetDeviceCount)(&count);
+    for (int index = 0; found->succeeded() && index < count; ++index) {
+      Facts facts{};
+      found->status = ANYATTN_GPU(GetDeviceProperties)(&facts, index);
+      found->devices.push_back({.target = target_of(facts),
                                 .name = facts.name,
                                 .index = index,
                                 .processors = facts.multiProcessorCount,
-                                .shared_bytes = static_cast<int64_t>(facts.sharedMemPerBlockOptin),
+                                .shared_bytes = static_cast<int64_t>(shared_bytes_of(facts)),
                                 .cache_bytes = facts.l2CacheSize});
     }
     return found;
@@ -35,17 +65,12 @@ const Survey& survey() {
 
 }  // namespace
 
-int device_count() {
-  return survey().status == cudaSuccess ? static_cast<int>(survey().devices.size()) : 0;
-}
+int device_count() { return survey().succeeded() ? static_cast<int>(survey().devices.size()) : 0; }
 
 const core::Device& device(int index) {
-  core::require<UnsupportedError>(
-      survey().status != cudaErrorInsufficientDriver, "the arrays are on cuda:", index,
-      ", but the NVIDIA driver is missing, or too old for this build's CUDA ",
-      CUDART_VERSION / 1000, ". Upgrade the driver, or rebuild with an older toolkit.");
+  check_driver(survey().status, index);
   check(survey().status, "looking for GPUs");
-  core::require(index >= 0 && index < device_count(), "the arrays are on cuda:", index,
+  core::require(index >= 0 && index < device_count(), "the arrays are on ", kPrefix, index,
                 ", but this process sees ", device_count(), " GPUs.");
   return survey().devices[index];
 }

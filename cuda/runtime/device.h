@@ -1,4 +1,4 @@
-// The GPUs present. This header needs no CUDA toolkit.
+// The GPUs present. This header needs no toolkit.
 #pragma once
 
 #include "core/device.h"

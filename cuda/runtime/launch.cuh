@@ -1,12 +1,12 @@
 // Checked kernel launches.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <atomic>
 #include <cstdint>
+#include <type_traits>
 
 #include "runtime/checked.h"
+#include "tile/isa.cuh"
 
 namespace anyattn::runtime {
 
@@ -21,6 +21,17 @@ struct Grid {
   bool early = false;
 };
 
+#ifdef ANYATTN_WITH_HIP
+template <auto kKernel, class... Arguments>
+void launch(const Grid& grid, const Arguments&... arguments) {
+  static_assert(std::is_same_v<decltype(kKernel), void (*)(Arguments...)>, "none is converted");
+  void* addresses[] = {const_cast<Arguments*>(&arguments)...};
+  check(
+      hipLaunchKernel(amd::handle_of<kKernel>(), dim3(grid.blocks, grid.layers), dim3(grid.threads),
+                      addresses, grid.shared_bytes, static_cast<Stream>(grid.stream)),
+      "launching a kernel");
+}
+#else
 template <auto kKernel, class... Arguments>
 void launch(const Grid& grid, const Arguments&... arguments) {
   static std::atomic<uint64_t> prepared, awaits;  // a bit for each of the first 64 devices
@@ -39,10 +50,11 @@ void launch(const Grid& grid, const Arguments&... arguments) {
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.layers),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
-                                  .stream = static_cast<cudaStream_t>(grid.stream),
+                                  .stream = static_cast<Stream>(grid.stream),
                                   .attrs = &overlap,
                                   .numAttrs = grid.early && (awaits & bit) != 0 ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
+#endif
 
 }  // namespace anyattn::runtime

@@ -1,12 +1,11 @@
 // A whole block copies rows into shared memory, 16 bytes a thread. The copies land some time before
-// ptx::wait_for_committed returns.
+// isa::wait_for_committed returns.
 #pragma once
 
 #include <cstdint>
 
 #include "core/band.h"
-#include "ptx/copy.cuh"
-#include "ptx/math.cuh"
+#include "tile/isa.cuh"
 #include "tile/swizzled.cuh"
 
 namespace anyattn::tile {
@@ -27,7 +26,7 @@ ANYATTN_DEVICE void start_copy(Tile& to, const typename Tile::T* from, int64_t s
         static_cast<uint32_t>(row - rows.begin) + down < static_cast<uint32_t>(rows.size());
 #pragma unroll
     for (int across = 0; across < Tile::kColumns; across += Tile::kPanelColumns)
-      ptx::copy_16(cursor.at(down, across), from + across, exists && column + across < columns);
+      isa::copy_16(cursor.at(down, across), from + across, exists && column + across < columns);
   }
 }
 
@@ -39,13 +38,14 @@ ANYATTN_DEVICE void start_gather(Tile& to, const typename Tile::T* first, Offset
                                  core::Span rows, int columns, bool in_pieces, Read read) {
   using T = typename Tile::T;
   constexpr int kAcross = Tile::kRowBytes / 16, kDown = kThreads / kAcross;
-  constexpr int kWarpDown = ptx::kLanes / kAcross, kSteps = Tile::kRows / kDown;
-  static_assert(Tile::kRows % kDown == 0 && kSteps <= kAcross);
+  constexpr int kWarpDown = isa::kLanes / kAcross, kSteps = core::ceil_div(Tile::kRows, kDown);
+  static_assert(Tile::kRows % (kSteps > 1 ? kDown : kWarpDown) == 0 && kSteps <= kAcross);
   const int row = threadIdx.x / kAcross, place = threadIdx.x % kAcross;
+  if (kDown > Tile::kRows && row >= Tile::kRows) return;
   // The lanes that copy a row each look up that of one step.
   const int64_t mine = offset_of(core::clamp(row + place * kDown, rows.begin, rows.end - 1));
   const auto offset_at = [&](int step) {
-    return ptx::shuffle(mine, row % kWarpDown * kAcross + step);
+    return isa::shuffle(mine, row % kWarpDown * kAcross + step);
   };
   if (in_pieces) {
     const int column = place * (Tile::kPanelColumns / kAcross);
@@ -56,7 +56,7 @@ ANYATTN_DEVICE void start_gather(Tile& to, const typename Tile::T* first, Offset
       const bool exists = rows.contains(row + step * kDown);
 #pragma unroll
       for (int across = 0; across < Tile::kColumns; across += Tile::kPanelColumns) {
-        ptx::copy_16(cursor.at(step * kDown, across), from + across,
+        isa::copy_16(cursor.at(step * kDown, across), from + across,
                      exists && column + across < columns);
       }
     }
@@ -77,7 +77,7 @@ template <int kThreads, class Item, int kItems>
 ANYATTN_DEVICE void start_copy(Item (&to)[kItems], const Item* from, int count) {
   static_assert(sizeof(Item) == 16 && kItems <= kThreads);
   const int i = threadIdx.x;
-  if (i < kItems) ptx::copy_16(ptx::shared_address(&to[i]), from + i, i < count);
+  if (i < kItems) isa::copy_16(isa::shared_address(&to[i]), from + i, i < count);
 }
 
 /// The whole block widens a float8 tile, whose copies have landed. Adjacent lanes go down the rows,
@@ -88,13 +88,14 @@ ANYATTN_DEVICE void widen(Wide& to, const Narrow& from) {
 #pragma unroll 4
   for (uint32_t first = 0; first < kPieces; first += kThreads) {
     const uint32_t index = first + threadIdx.x;
+    if (kPieces % kThreads != 0 && index >= kPieces) break;
     const uint32_t row = index % Wide::kRows, column = index / Wide::kRows * kPiece;
     const uint4 piece = reinterpret_cast<const uint4&>(from.at(row, column));
-    reinterpret_cast<uint4&>(to.at(row, column)) = ptx::widen<typename Wide::T>(piece.x, piece.y);
+    reinterpret_cast<uint4&>(to.at(row, column)) =
+        isa::widen_eight<typename Wide::T>(piece.x, piece.y);
     reinterpret_cast<uint4&>(to.at(row, column + kPiece / 2)) =
-        ptx::widen<typename Wide::T>(piece.z, piece.w);
+        isa::widen_eight<typename Wide::T>(piece.z, piece.w);
   }
-  static_assert(kPieces % kThreads == 0);
 }
 
 }  // namespace anyattn::tile

@@ -12,6 +12,7 @@
 #include <cstdint>
 
 #include "core/operand.h"
+#include "tile/corner.h"
 
 namespace anyattn::tile {
 
@@ -27,13 +28,6 @@ struct MappedTensor {
 /// loader no arithmetic, but only the tensor's ends clip it, and a Corner's `rows` is ignored.
 struct WholeTensor {
   CUtensorMap map;
-};
-
-/// Where a tile starts in a tensor, and how many rows exist from there on. Loads fill the rest of
-/// the tile with zeros, and stores drop it.
-struct Corner {
-  core::Batch batch;
-  int32_t token, head, rows;
 };
 
 }  // namespace anyattn::tile

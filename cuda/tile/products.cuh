@@ -4,15 +4,17 @@
 
 #include <type_traits>
 
-#include "tile/factors.cuh"
+#include "tile/registers.cuh"
 
 namespace anyattn::tile {
+
+using isa::AlongRows, isa::DownColumns, isa::Factor, isa::Hand;
 
 // A source of factors is called with a step along the summed index, and which 16 rows or columns.
 
 template <class T, int kColumns, int kStack>
 ANYATTN_DEVICE auto left_in(const Fragment<T, kColumns> (&fragments)[kStack]) {
-  return [&](int step, int index) { return factor_of(fragments[index], step); };
+  return [&](int step, int index) { return isa::factor_of<T>(fragments[index].values, step); };
 }
 template <class Tile>
 ANYATTN_DEVICE auto left_in(const Tile& tile, int row, int column = 0) {
@@ -31,6 +33,15 @@ ANYATTN_DEVICE auto right_in_transposed(const Tile& tile, int row = 0) {
   return AlongRows<Hand::kRight, Tile>(tile, row, 0);
 }
 
+/// A warp writes 16 rows of a 16-bit shared tile, from (row, column) on, for others to multiply.
+template <class Tile, class T, int kColumns>
+ANYATTN_DEVICE void write(Tile& tile, int row, int column, const Fragment<T, kColumns>& from) {
+  const auto cursor = tile.cursor(row + row_of(0), column + column_of(0));
+#pragma unroll
+  for (int i = 0; i < kHalves * kColumns / 8; ++i)
+    isa::store_word(cursor.at(down(i % kHalves), across(i / kHalves * 2)), from.values[i]);
+}
+
 template <class T>
 struct Multiplier {
   bool tf32;  ///< Whether float32 may be rounded to that
@@ -39,13 +50,13 @@ struct Multiplier {
   template <int kInner, int kWidth, int kColumns, int kStack, class Left, class Right>
   ANYATTN_DEVICE void add(Accumulator<kColumns> (&c)[kStack], const Left& left, const Right& right,
                           int column = 0) const {
-    if constexpr (!std::is_same_v<T, float> || !kMultipliesAsTf32) {
+    if constexpr (!std::is_same_v<T, float> || !isa::kMultipliesAsTf32) {
       for_each_pair<kInner, kWidth, kStack>(left, right, [&](int i, int at, auto a, auto b) {
-        multiply_add(c[i], column + at, a, b);
+        multiply_add(c[i].from(column + at), a, b);
       });
     } else if (tf32) {
       for_each_pair<kInner, kWidth, kStack>(left, right, [&](int i, int at, auto a, auto b) {
-        multiply_add(c[i], column + at, rounded(a), rounded(b));
+        multiply_add(c[i].from(column + at), rounded(a), rounded(b));
       });
     } else {
       add_split<kInner, kWidth>(c, column, left, right);
@@ -63,7 +74,7 @@ struct Multiplier {
       for (int i = 0; i < kStack; ++i) lefts[i] = left(step, i);
 #pragma unroll
       for (int j = 0; j < kWidth / 16; ++j) {
-        const Factor<T> shared = right(step, j);
+        const auto shared = right(step, j);
 #pragma unroll
         for (int i = 0; i < kStack; ++i) use(i, 16 * j, lefts[i], shared);
       }
@@ -83,10 +94,10 @@ struct Multiplier {
       Accumulator<kAtOnce> large[kStack] = {}, small[kStack] = {};
       const auto later = [&](int step, int j) { return right(step, first / 16 + j); };
       for_each_pair<kInner, kAtOnce, kStack>(left, later, [&](int i, int at, auto a, auto b) {
-        const Factor<float> most = nudged(a);
-        multiply_add(small[i], at, remainder(a, most), b);
-        multiply_add(large[i], at, most, b);
-        multiply_add(small[i], at, most, remainder(b, b));
+        const auto most = nudged(a);
+        multiply_add(small[i].from(at), remainder(a, most), b);
+        multiply_add(large[i].from(at), most, b);
+        multiply_add(small[i].from(at), most, remainder(b, b));
       });
 #pragma unroll
       for (int i = 0; i < kStack; ++i)

@@ -1,72 +1,53 @@
-// Tiles that a warp holds in registers: 16 rows, laid out as the tensor cores want them.
+// Tiles that a warp holds in registers: 16 rows, laid out as the matrix instruction wants them.
 //
-// A quad, four adjacent lanes, shares two rows that lie 8 apart: its "halves". In every 8 columns
-// each lane of the quad has two adjacent ones.
+// Four lanes, a quad, share one row or two: its "halves". They take turns along it, a run of
+// adjacent columns each. Which lanes, and how long a run is, is for the isa's layout.cuh to say.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
-#include "ptx/math.cuh"
-#include "ptx/warp.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::tile {
 
+using isa::kDepth, isa::kHalves, isa::kRun, isa::PerColumn, isa::quad_lane;
+
 inline constexpr int kWarpRows = 16;
-inline constexpr int kHalves = 2;
 
-/// The terms that a matrix instruction sums: 32 bytes of them.
-template <class T>
-inline constexpr int kDepth = 32 / sizeof(T);
-
-/// A number for each of a lane's two rows.
+/// A number for each of a lane's rows.
 using PerRow = std::array<float, kHalves>;
 
-ANYATTN_DEVICE int quad_lane() { return ptx::lane_index() % 4; }
+template <class T>
+ANYATTN_DEVICE std::array<T, kHalves> in_each_row(T x) {
+  std::array<T, kHalves> all;
+#pragma unroll
+  for (T& each : all) each = x;
+  return all;
+}
+
+/// How far one of a lane's halves, or its n-th element in a row, lies from its first.
+ANYATTN_DEVICE constexpr int down(int half) { return kWarpRows / kHalves * half; }
+ANYATTN_DEVICE constexpr int across(int n) { return n / kRun * (4 * kRun) + n % kRun; }
 
 /// The row, within the warp's 16, of one of this lane's halves.
-ANYATTN_DEVICE int row_of(int half) { return ptx::lane_index() / 4 + 8 * half; }
+ANYATTN_DEVICE int row_of(int half) { return isa::quad_index() + down(half); }
 
 /// The column of this lane's n-th element in a row.
-ANYATTN_DEVICE int column_of(int n) { return n / 2 * 8 + n % 2 + 2 * quad_lane(); }
+ANYATTN_DEVICE int column_of(int n) { return across(n) + kRun * quad_lane(); }
 
 /// How many of this lane's elements in a row lie left of `column`, which is not negative.
 ANYATTN_DEVICE int elements_before(int column) {
-  const int shifted = column + 8 - 2 * quad_lane();
-  return shifted / 8 * 2 + min(shifted % 8, 2) - 2;
+  const int shifted = column + 4 * kRun - kRun * quad_lane();
+  return shifted / (4 * kRun) * kRun + min(shifted % (4 * kRun), kRun) - kRun;
 }
 
 /// Reductions of a row's four lanes. Each of them gets the result.
-ANYATTN_DEVICE float row_max(float x) {
-  x = fmaxf(x, ptx::shuffle_xor(x, 1));
-  return fmaxf(x, ptx::shuffle_xor(x, 2));
-}
-ANYATTN_DEVICE float row_sum(float x) {
-  x += ptx::shuffle_xor(x, 1);
-  return x + ptx::shuffle_xor(x, 2);
-}
+ANYATTN_DEVICE float row_max(float x) { return isa::max_of_four(x, isa::kQuadStep); }
+ANYATTN_DEVICE float row_sum(float x) { return isa::sum_of_four(x, isa::kQuadStep); }
 
-/// A word for each column, worked out once for the warp and passed to the lanes that need it.
-template <int kColumns>
-class PerColumn {
- public:
-  template <class WordOfColumn>
-  ANYATTN_DEVICE explicit PerColumn(WordOfColumn word_of) {
-    const int first = column_of(row_of(0));
-#pragma unroll
-    for (int i = 0; i < kColumns / ptx::kLanes; ++i) words_[i] = word_of(first + ptx::kLanes * i);
-  }
-
-  /// That of this lane's n-th element in a row. All lanes must ask together.
-  ANYATTN_DEVICE uint32_t operator[](int n) const {
-    return ptx::shuffle_from_quad(words_[n / 8], n % 8);
-  }
-
- private:
-  static_assert(kColumns % ptx::kLanes == 0);
-
-  uint32_t words_[kColumns / ptx::kLanes];
-};
+/// A lane keeps its elements in adjacent pairs, those of its halves in turn.
+ANYATTN_DEVICE constexpr int pair_of(int half, int n) { return n / 2 * kHalves + half; }
 
 /// The result of a matrix product. Index it only with constants, or it goes to local memory.
 /// So does any variable whose elements are read or written at more than about 1000 places.
@@ -76,8 +57,11 @@ struct Accumulator {
 
   float values[kHalves * kPerRow];
 
-  ANYATTN_DEVICE float& at(int half, int n) { return values[n / 2 * 4 + 2 * half + n % 2]; }
-  ANYATTN_DEVICE float at(int half, int n) const { return values[n / 2 * 4 + 2 * half + n % 2]; }
+  ANYATTN_DEVICE float& at(int half, int n) { return values[2 * pair_of(half, n) + n % 2]; }
+  ANYATTN_DEVICE float at(int half, int n) const { return values[2 * pair_of(half, n) + n % 2]; }
+
+  /// This lane's elements from a multiple of 16 columns on.
+  ANYATTN_DEVICE float* from(int column) { return &values[column / 4 * kHalves]; }
 
   /// Replaces each element x by f(x, half, n).
   template <class F>
@@ -103,34 +87,34 @@ struct Accumulator {
   template <int kWidth>
   ANYATTN_DEVICE void add(const Accumulator<kWidth>& terms, int column) {
 #pragma unroll
-    for (int i = 0; i < kHalves * terms.kPerRow; ++i) values[column / 2 + i] += terms.values[i];
+    for (int i = 0; i < kHalves * terms.kPerRow; ++i) from(column)[i] += terms.values[i];
   }
 
   ANYATTN_DEVICE void scale_rows(PerRow factors) {
     transform([&](float x, int half, int) { return x * factors[half]; });
   }
-  ANYATTN_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
+  ANYATTN_DEVICE void scale(float factor) { scale_rows(in_each_row(factor)); }
 };
 
 /// The left operand of a matrix product: an accumulator's layout, with 16-bit pairs in a register.
 /// One of float8 can only be loaded.
 template <class T, int kColumns>
 struct Fragment {
-  uint32_t values[kColumns * sizeof(T) / 8];
+  uint32_t values[kHalves * kColumns * sizeof(T) / 16];
 
   /// Sets this lane's elements n and n + 1 of a row, for an even n.
   ANYATTN_DEVICE void set_pair(int half, int n, float first, float second) {
-    values[n + half] = ptx::pack<T>(first, second);
+    values[pair_of(half, n)] = isa::pack<T>(first, second);
   }
 
   ANYATTN_DEVICE void set(const Accumulator<kColumns>& from) {
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i)
-      values[i] = ptx::pack<T>(from.values[2 * i], from.values[2 * i + 1]);
+    for (int i = 0; i < kHalves * kColumns / 8; ++i)
+      values[i] = isa::pack<T>(from.values[2 * i], from.values[2 * i + 1]);
   }
 
   ANYATTN_DEVICE void clear(int half, int n) {
-    values[n - n % 2 + half] &= n % 2 == 0 ? 0xffff0000 : 0xffff;
+    values[pair_of(half, n)] &= n % 2 == 0 ? 0xffff0000 : 0xffff;
   }
 
   /// The four registers of one step's columns.

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ptx/matrix.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::tile {
 
@@ -32,7 +32,7 @@ struct alignas(128) Swizzled {
   };
 
   ANYATTN_DEVICE Cursor cursor(uint32_t row, uint32_t column) const {
-    return {ptx::shared_address(panels) + offset(row, column)};
+    return {isa::shared_address(panels) + offset(row, column)};
   }
 
   ANYATTN_DEVICE T& at(uint32_t row, uint32_t column) {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from . import _core
 
 # DLPack's device types.
-CPU, CUDA = 1, 2
+CPU, CUDA, ROCM = 1, 2, 10
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,13 @@ class BuildInfo:
     cuda_compiler: str | None
     targets: tuple[str, ...]
     file: str
+    hip_compiler: str | None = None
 
     def __str__(self) -> str:
         return (
             f"version   {self.version}\n"
             f"commit    {self.commit}\n"
-            f"compiler  {self.compiler}, {self.cuda_compiler or 'no CUDA'}\n"
+            f"compiler  {self.compiler}, {self.cuda_compiler or self.hip_compiler or 'no CUDA'}\n"
             f"targets   {', '.join(self.targets)}\n"
             f"file      {self.file}"
         )
@@ -33,8 +34,8 @@ class BuildInfo:
 
 def build_info() -> BuildInfo:
     """Return the version, commit, compilers, targets and file of the loaded extension."""
-    version, commit, compiler, cuda_compiler, targets, file = _core.build_info()
-    return BuildInfo(version, commit, compiler, cuda_compiler or None, tuple(targets), file)
+    version, commit, compiler, nvcc, targets, file, hip = _core.build_info()
+    return BuildInfo(version, commit, compiler, nvcc or None, tuple(targets), file, hip or None)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Device:
 
 def devices() -> list[Device]:
     """Return the CPU, then every GPU that this build can see."""
+    labels = {CPU: "cpu", CUDA: "cuda:{}", ROCM: "rocm:{}"}
     return [
-        Device("cpu" if kind == CPU else f"cuda:{index}", name, target, processors, supported)
+        Device(labels[kind].format(index), name, target, processors, supported)
         for kind, index, name, target, processors, supported in _core.devices()
     ]

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "hopper/addition.cuh"
 #include "hopper/strips/block.cuh"
 
 namespace anyattn::hopper {
@@ -111,7 +112,7 @@ class StripBackward {
     const tile::Corner at = block.rows_of(strip, 0);
     const uint32_t first_key = block.label().first_column;
     const int pieces = (problem.keys - first_key + Piece::kColumns - 1) / Piece::kColumns;
-    const attention::Addition<Config::kStagedPieces> addition(
+    const SumAddition<Config::kStagedPieces> addition(
         attention::first_piece(problem.dbias_sums, at.batch, at.token, strip.sums_head) +
             first_key / Piece::kColumns,
         ptx::uniform(at.rows > 0 ? pieces : 0), block.own().dbias);

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "core/kernel.h"
-#include "ptx/warp.cuh"
 #include "runtime/launch.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::portable {
 
@@ -109,7 +109,7 @@ struct ByWarps {
   Body body;
 
   __device__ void operator()(Chunk at) const {
-    at.column /= kChunk * ptx::kLanes;
+    at.column /= kChunk * isa::kLanes;
     body(at);
   }
 };
@@ -117,7 +117,7 @@ struct ByWarps {
 /// The same, with a whole warp for each single element.
 template <class Body>
 void for_each_warp(core::Extents extents, int device, const Context& context, const Body& body) {
-  extents.column *= kChunk * ptx::kLanes;
+  extents.column *= kChunk * isa::kLanes;
   for_each_chunk(extents, device, context, ByWarps<Body>{body});
 }
 

@@ -75,7 +75,7 @@ struct FromFloat8 {
     if constexpr (std::is_same_v<T, fp8>) {
       *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
     } else {
-      *reinterpret_cast<uint4*>(to) = ptx::widen<T>(words[0], words[1]);
+      *reinterpret_cast<uint4*>(to) = isa::widen_eight<T>(words[0], words[1]);
     }
   }
 };
@@ -115,16 +115,16 @@ struct Fold {
   __device__ void operator()(const Chunk& at) const {
     const core::Extents& terms = copy.terms;
     float sum = 0;
-    for (uint32_t i = ptx::lane_index(); i < terms.head * terms.token * terms.column;
-         i += ptx::kLanes) {
+    for (uint32_t i = isa::lane_index(); i < terms.head * terms.token * terms.column;
+         i += isa::kLanes) {
       uint32_t index = i;
       const int64_t across = take(index, terms.column), down = take(index, terms.token);
       sum += copy.from.row_of<const float>(
           at.batch, at.token * terms.token + down,
           at.head * terms.head + index)[at.column * terms.column + across];
     }
-    sum = ptx::sum_over_warp(sum);
-    if (ptx::lane_index() == 0)
+    sum = isa::sum_over_warp(sum);
+    if (isa::lane_index() == 0)
       copy.to.row_of<T>(at.batch, at.token, at.head)[at.column * copy.to.strides.column] = sum;
   }
 };

@@ -7,8 +7,8 @@
 #include "attention/softmax.cuh"
 #include "core/decoding.h"
 #include "portable/helpers/pieces.h"
-#include "ptx/grid.cuh"
 #include "runtime/launch.cuh"
+#include "tile/isa.cuh"
 
 namespace anyattn::portable {
 namespace {
@@ -31,13 +31,13 @@ struct Listing {
 /// the table has room for; those are dropped.
 __global__ void __launch_bounds__(kMostThreads) list(const __grid_constant__ Listing listing) {
   __shared__ unsigned long long all_keys;
-  __shared__ uint32_t cursors[ptx::kLanes];  // one for each rank
+  __shared__ uint32_t cursors[isa::kLanes];  // one for each rank
   const core::Problem& p = listing.p;
   const core::Schedule& schedule = listing.schedule;
-  ptx::prefetch_argument(listing);
-  if (threadIdx.x < ptx::kLanes) all_keys = cursors[threadIdx.x] = 0;
+  isa::prefetch_argument(listing);
+  if (threadIdx.x < isa::kLanes) all_keys = cursors[threadIdx.x] = 0;
   __syncthreads();
-  ptx::await_earlier_kernels();
+  isa::await_earlier_kernels();
 
   struct Owner {
     uint32_t tiles, keys;
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kMostThreads) list(const __grid_constant__ Lis
 
   uint64_t keys = 0;
   for_each_owner([&](uint32_t, Owner owner) { keys += uint64_t{owner.tiles} * owner.keys; });
-  keys = ptx::sum_over_warp(keys);
-  if (ptx::lane_index() == 0) atomicAdd(&all_keys, keys);
+  keys = isa::sum_over_warp(keys);
+  if (isa::lane_index() == 0) atomicAdd(&all_keys, keys);
   __syncthreads();
   for_each_owner([&](uint32_t, Owner owner) {
     const uint32_t splits = splits_for(owner.keys);
@@ -77,10 +77,10 @@ __global__ void __launch_bounds__(kMostThreads) list(const __grid_constant__ Lis
   __syncthreads();
   auto* table = reinterpret_cast<Piece*>(p.pieces.data);
   const uint32_t room = schedule.table_entries;
-  if (threadIdx.x < ptx::kLanes) {  // the counts become starts
-    const uint32_t count = cursors[threadIdx.x], end = ptx::sum_up_to_lane(count);
+  if (threadIdx.x < isa::kLanes) {  // the counts become starts
+    const uint32_t count = cursors[threadIdx.x], end = isa::sum_up_to_lane(count);
     cursors[threadIdx.x] = end - count;
-    if (threadIdx.x == ptx::kLanes - 1) table->owner = min(end, room);
+    if (threadIdx.x == isa::kLanes - 1) table->owner = min(end, room);
   }
   __syncthreads();
   for_each_owner([&](uint32_t number, Owner owner) {
@@ -103,7 +103,7 @@ struct Joining {
   float scale = attention::Scale::of(attention::Terms(p).scale).log2;
 };
 
-/// Four columns of a row, summed over its splits. A quad of lanes shares those out.
+/// Four columns of a row, summed over its splits. A quad of adjacent lanes shares those out.
 class Sum {
  public:
   static constexpr int kQuad = 4;
@@ -113,7 +113,7 @@ class Sum {
     const int64_t sums_step = j.p.kv_heads * j.p.partial_sums.strides.head;
     const int64_t outs_step = j.p.kv_heads * j.p.partial_outs.strides.head;
 #pragma unroll 1
-    for (uint32_t first = tile::quad_lane(); first < splits; first += kQuad * kInFlight) {
+    for (uint32_t first = place(); first < splits; first += kQuad * kInFlight) {
       Partial partials[kInFlight];
       float4 terms[kInFlight] = {};
       float top = whole_.reference;
@@ -136,10 +136,10 @@ class Sum {
         for (int n = 0; n < kQuad; ++n) values_[n] = fmaf(x[n], factor, values_[n]);
       }
     }
-    raise_to(tile::row_max(whole_.reference), j.scale);
-    whole_.sum = tile::row_sum(whole_.sum);
+    raise_to(isa::max_of_four(whole_.reference, 1), j.scale);
+    whole_.sum = isa::sum_of_four(whole_.sum, 1);
 #pragma unroll
-    for (float& x : values_) x = tile::row_sum(x);
+    for (float& x : values_) x = isa::sum_of_four(x, 1);
   }
 
   __device__ Partial whole() const { return whole_; }
@@ -148,12 +148,14 @@ class Sum {
   __device__ float value() const {
     float mine = values_[0];
 #pragma unroll
-    for (int n = 1; n < kQuad; ++n) mine = tile::quad_lane() == n ? values_[n] : mine;
+    for (int n = 1; n < kQuad; ++n) mine = place() == n ? values_[n] : mine;
     return whole_.sum == 0 ? 0 : mine;
   }
 
  private:
   static constexpr int kInFlight = 5;
+
+  __device__ static int place() { return isa::lane_index() % kQuad; }
 
   __device__ void raise_to(float top, float scale) {
     const float factor = whole_.factor_for(top, scale);
@@ -169,9 +171,9 @@ class Sum {
 /// The grid's x counts tiles and key heads, its y shares out the rows, and a thread has a column.
 __global__ void __launch_bounds__(core::kWidestGpuHead) join(const __grid_constant__ Joining j) {
   const core::Problem& p = j.p;
-  ptx::prefetch_argument(j);
+  isa::prefetch_argument(j);
   const bool waits_first = j.pieces.are_listed();
-  if (waits_first) ptx::await_earlier_kernels();
+  if (waits_first) isa::await_earlier_kernels();
   const uint32_t index = blockIdx.x / j.pieces.kv_heads() * j.step;
   const Piece piece = j.pieces[index];
   if (piece.split != 0 || piece.splits <= 1) return;  // only if listed
@@ -189,12 +191,12 @@ __global__ void __launch_bounds__(core::kWidestGpuHead) join(const __grid_consta
     const float* outs = p.partial_outs.row_of<const float>({}, row, head) + read;
     const int64_t at = offset_of_row(p.out, rows, row) + column * p.out.strides.column;
     float* lse = reinterpret_cast<float*>(p.lse.data) + offset_of_row(p.lse, rows, row);
-    if (!waits_first && row == blockIdx.y) ptx::await_earlier_kernels();
+    if (!waits_first && row == blockIdx.y) isa::await_earlier_kernels();
     const Sum sum(sums, outs, piece.splits, j);
-    auto totals = attention::RowTotals::of({sum.whole(), sum.whole()}, j.scale);
+    auto totals = attention::RowTotals::of(tile::in_each_row(sum.whole()), j.scale);
     if (p.sinks.present) {
       const float sink = attention::real_of(p.sinks, p.sinks_for(batch), rows.head_of(row));
-      totals.add_sink({sink, sink});
+      totals.add_sink(tile::in_each_row(sink));
     }
     if (p.lse.present && column == 0) *lse = totals.lse[0];
     if (column >= p.value_dim) continue;
@@ -209,7 +211,7 @@ __global__ void __launch_bounds__(core::kWidestGpuHead) join(const __grid_consta
 void list_pieces(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
   if (!p.pieces.present) return;
-  const int64_t threads = core::round_up<int64_t>(p.owners(kSide).product(), ptx::kLanes);
+  const int64_t threads = core::round_up<int64_t>(p.owners(kSide).product(), isa::kLanes);
   runtime::launch<list>({.device = launch.device,
                          .stream = launch.context.stream,
                          .blocks = 1,
@@ -228,7 +230,7 @@ void join_pieces(const core::Launch& launch) {
   runtime::launch<join>({.device = launch.device,
                          .stream = launch.context.stream,
                          .blocks = static_cast<int>(schedule.partials / step * p.kv_heads),
-                         .threads = core::round_up(p.value_dim, ptx::kLanes),
+                         .threads = core::round_up(p.value_dim, isa::kLanes),
                          .layers = static_cast<int>(std::max<int64_t>(rows, 1)),
                          .early = true},
                         Joining{p, attention::Pieces(launch), schedule.tile.queries, step});

@@ -14,12 +14,13 @@ constexpr int kThreads = 1024;
 
 /// Every thread gets the sum, which is always taken in the same order.
 __device__ float sum_over_block(float x) {
-  __shared__ float sums[ptx::kLanes];
-  x = ptx::sum_over_warp(x);
+  constexpr int kWarps = kThreads / isa::kLanes;
+  __shared__ float sums[kWarps];
+  x = isa::sum_over_warp(x);
   __syncthreads();
-  if (ptx::lane_index() == 0) sums[threadIdx.x / ptx::kLanes] = x;
+  if (isa::lane_index() == 0) sums[threadIdx.x / isa::kLanes] = x;
   __syncthreads();
-  return ptx::sum_over_warp(sums[ptx::lane_index()]);
+  return isa::sum_over_warp(isa::lane_index() < kWarps ? sums[isa::lane_index()] : 0);
 }
 
 /// dsink = -sum(exp(sink - lse) * delta), over the queries that are not padding. A block makes one
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
         const float lse = *p.lse.row_of<const float>(at, token, head);
         const auto* mine = reinterpret_cast<const attention::Statistics*>(
             p.statistics.row_of<float>(at, token, head));
-        if (lse != -INFINITY) sum -= __expf(ptx::min_or_nan(sink - lse, 0)) * mine->delta[0];
+        if (lse != -INFINITY) sum -= __expf(isa::min_or_nan(sink - lse, 0)) * mine->delta[0];
       }
     }
     sum = sum_over_block(sum);

@@ -50,12 +50,12 @@ struct Summarise {
     };
     float log_sum = scalar(lse);
     float delta = products(at) - scalar(dlse);
-    if (columns > kChunk * ptx::kLanes) {
-      delta += products({at.batch, at.token, at.head, at.column + kChunk * ptx::kLanes});
+    if (columns > kChunk * isa::kLanes) {
+      delta += products({at.batch, at.token, at.head, at.column + kChunk * isa::kLanes});
     }
-    const uint32_t row_lanes = ptx::kAllLanes >> (ptx::kLanes - lanes)
-                                                     << (ptx::lane_index() & -lanes);
-    for (int step = 1; step < lanes; step *= 2) delta += __shfl_xor_sync(row_lanes, delta, step);
+    const isa::Lanes row_lanes = isa::kAllLanes >> (isa::kLanes - lanes)
+                                                       << (isa::lane_index() & -lanes);
+    for (int step = 1; step < lanes; step *= 2) delta += isa::shuffle_xor(delta, step, row_lanes);
     if (at.column != 0) return;
     // A query that sees no key has no gradient, whatever arrives at its results.
     if (log_sum == -INFINITY) log_sum = INFINITY, delta = 0;
@@ -73,7 +73,7 @@ template <class T>
 void summarise(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
   const int lanes = static_cast<int>(
-      std::bit_ceil<uint32_t>(std::min(core::ceil_div(p.value_dim, kChunk), ptx::kLanes)));
+      std::bit_ceil<uint32_t>(std::min(core::ceil_div(p.value_dim, kChunk), isa::kLanes)));
   if (p.batch.product() == 0) return;
   const bool alike = p.out.dtype == p.dout.dtype && p.out.fits_tensor_map(p.value_dim);
   for_each_chunk(p.each_query(lanes * kChunk), launch.device, launch.context,

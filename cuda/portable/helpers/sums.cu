@@ -11,7 +11,7 @@ namespace {
 
 using attention::SumOrder;
 using attention::SumPiece;
-constexpr int kQuads = ptx::kLanes / 4;
+constexpr int kQuads = SumPiece::kLanes / 4;
 
 /// A thread takes what one quad added to a piece: a chunk of each of two rows. So a Chunk's token
 /// counts pieces here, and its column runs over the quads of one piece after another.

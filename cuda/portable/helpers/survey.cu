@@ -11,21 +11,21 @@ using attention::kCell;
 using attention::survey_of;
 using core::Span;
 
-/// A warp takes a cell of queries by 128 keys, two cells. A lane takes 32 keys of every eighth row.
+/// A warp takes a cell of queries by 128 keys, two cells. A lane takes 32 keys of some of the rows.
 struct PackMask {
-  static constexpr int kWords = core::Problem::kMaskKeys / 32, kRowsAtOnce = ptx::kLanes / kWords;
+  static constexpr int kWords = core::Problem::kMaskKeys / 32, kRowsAtOnce = isa::kLanes / kWords;
 
   core::Operand mask, bits, query_cells, key_cells;
   int64_t queries, keys;  // the mask's own
   bool dense;
 
   __device__ void operator()(const Chunk& at) const {
-    const int64_t word = at.column * kWords + ptx::lane_index() % kWords;
+    const int64_t word = at.column * kWords + isa::lane_index() % kWords;
     const int count = keys == 1 ? 32 : core::clamp<int64_t>(keys - 32 * word, 0, 32);
     const uint32_t existing = (uint64_t{1} << count) - 1;
     uint32_t shown = 0, hidden = 0;
 #pragma unroll 1
-    for (int row = ptx::lane_index() / kWords; row < kCell; row += kRowsAtOnce) {
+    for (int row = isa::lane_index() / kWords; row < kCell; row += kRowsAtOnce) {
       const int64_t query = at.token * kCell + row;
       if (query >= queries) break;
       const uint32_t packed =
@@ -34,11 +34,10 @@ struct PackMask {
       shown |= packed, hidden |= ~packed & existing;
     }
     if (!query_cells.present) return;
-    const uint32_t showing = __ballot_sync(ptx::kAllLanes, shown != 0);
-    const uint32_t hiding = __ballot_sync(ptx::kAllLanes, hidden != 0);
-    const int64_t cell = 2 * at.column + ptx::lane_index();
-    if (ptx::lane_index() >= 2 || cell * kCell >= keys) return;
-    const uint32_t its_lanes = 0x33333333U << 2 * ptx::lane_index();
+    const isa::Lanes showing = isa::ballot(shown != 0), hiding = isa::ballot(hidden != 0);
+    const int64_t cell = 2 * at.column + isa::lane_index();
+    if (isa::lane_index() >= 2 || cell * kCell >= keys) return;
+    const isa::Lanes its_lanes = isa::kAllLanes / 0xf * 0x3 << 2 * isa::lane_index();
     const auto mark = [&](const core::Operand& cells, int64_t row, int64_t column, bool flat) {
       const uint64_t bit = flat ? UINT32_MAX : 1U << column % 32;
       auto* words =
@@ -77,22 +76,22 @@ struct OutlineRanges {
     const int first = at.token * kCell;
     const Span queries{first, first + min(p.queries - first, static_cast<int>(kCell))};
     Span any, all{0, p.keys};
-    for (int i = ptx::lane_index(); i < queries.size(); i += ptx::kLanes) {
+    for (int i = isa::lane_index(); i < queries.size(); i += isa::kLanes) {
       const Span range = p.key_range(at.batch, first + i);
       survey_of<Span>(p.ranges, at.batch)[first + i] = range;
       any = any | range, all = all & range;
     }
-    for (int step = 1; step < ptx::kLanes; step *= 2) {
+    for (int step = 1; step < isa::kLanes; step *= 2) {
       const auto theirs = [&](Span mine) {
-        return Span{ptx::shuffle_xor(mine.begin, step), ptx::shuffle_xor(mine.end, step)};
+        return Span{isa::shuffle_xor(mine.begin, step), isa::shuffle_xor(mine.end, step)};
       };
       any = any | theirs(any), all = all & theirs(all);
     }
-    if (ptx::lane_index() == 0)
+    if (isa::lane_index() == 0)
       survey_of<attention::Outline>(p.outlines, at.batch)[at.token] = {any, all};
     if (!p.key_hulls.present || any.empty()) return;
-    for (uint32_t cell = any.begin / kCell + ptx::lane_index(); cell <= (any.end - 1) / kCell;
-         cell += ptx::kLanes)
+    for (uint32_t cell = any.begin / kCell + isa::lane_index(); cell <= (any.end - 1) / kCell;
+         cell += isa::kLanes)
       survey_of<attention::Hull>(p.key_hulls, at.batch)[cell].add(queries);
   }
 };

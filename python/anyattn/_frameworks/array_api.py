@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _core
-from .._info import CPU
+from .._info import CUDA
 from .._options import from_list
 from .base import EagerFramework
 from .layouts import Layout
@@ -67,8 +67,8 @@ class ArrayApi(EagerFramework):
 
     def stream(self, like: Any) -> int:
         """The array API has no streams; the CUDA array interface may name the producer's."""
-        if like.__dlpack_device__()[0] == CPU:
-            return 0
+        if like.__dlpack_device__()[0] != CUDA:
+            return 0  # HIP's default stream, or the CPU's none
         interface = getattr(like, "__cuda_array_interface__", {})
         return int(interface.get("stream") or _LEGACY_DEFAULT_STREAM)
 

@@ -124,7 +124,7 @@ class EagerFramework(Framework):
         """Allocate on `like`'s device and current stream, from the framework's allocator."""
 
     def stream(self, like: Any) -> int:
-        """Return the current CUDA stream of `like`'s device."""
+        """Return the current stream of `like`'s device."""
         return 0
 
     def describe(self, name: str, array: Any) -> _core.Tensor:

@@ -10,15 +10,17 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
+from jax.extend.backend import get_backend
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .. import _core
-from .._info import CPU, CUDA
+from .._info import CPU, CUDA, ROCM
 from .base import CACHES, Call, output_layouts, plan_call, with_heads_swapped
 
 Device = tuple[int, int]
 _TARGET = "anyattn"
+_PLATFORMS = {"cpu": CPU, "cuda": CUDA, "rocm": ROCM}
 # A setting: in memory, the arrays that are like q have their heads before their tokens.
 HEADS_FIRST = "heads_first"
 
@@ -38,12 +40,14 @@ def _register_handlers() -> None:
 
 
 def dlpack_device(platform: str, index: int = 0) -> Device:
-    if platform not in ("cpu", "cuda", "gpu"):
+    if platform == "gpu":  # which is what a device of either vendor says
+        platform = "rocm" if "rocm" in get_backend(platform).platform_version else "cuda"
+    if platform not in _PLATFORMS:
         raise _core.UnsupportedError(
             f"attention: JAX is running on {platform}, and this build has no kernel for that. Use "
-            "the CPU or a CUDA GPU."
+            "the CPU, or an NVIDIA or AMD GPU."
         )
-    return (CPU, 0) if platform == "cpu" else (CUDA, index)
+    return _PLATFORMS[platform], 0 if platform == "cpu" else index
 
 
 def stand_in(array: Any, device: Device) -> _core.Tensor:

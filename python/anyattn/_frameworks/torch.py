@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from .. import _core, _options
 from . import torch_autograd, torch_inference
-from .base import NO_SLOPE_GRADIENT, Call
+from .base import NO_SLOPE_GRADIENT, Call, with_heads_swapped
 from .merging import Parts
 from .torch_tensors import Tensors
 
@@ -65,17 +65,27 @@ def _refuse_learned_descales(call: Call) -> None:
             raise _core.UnsupportedError(f"attention: {name} has no gradient. Detach it.")
 
 
+def _prepared(call: Call) -> Call:
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(call)
+    slopes = call.arrays.get("alibi_slopes")
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
+    if call.arrays["k"].dtype is torch.float8_e4m3fn:
+        _refuse_learned_descales(call)
+    return autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
+
+
 class PyTorch(Tensors):
     def run(self, call: Call) -> dict[str, Any]:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(call)
-        slopes = call.arrays.get("alibi_slopes")
-        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
-            raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
-        if call.arrays["k"].dtype is torch.float8_e4m3fn:
-            _refuse_learned_descales(call)
-        call = autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
+        call = _prepared(call)
         return torch_autograd.run(call) if call.given_out is None else self._run_into(call)
+
+    def run_from_heads_first(self, call: Call) -> dict[str, Any]:
+        return torch_autograd.run_from_heads_first(_prepared(call))
+
+    def run_heads_first(self, call: Call) -> dict[str, Any]:
+        return with_heads_swapped(self.run_from_heads_first(call))
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         if _lacks_seed(call):

@@ -12,8 +12,8 @@ import torch
 
 from .. import _core
 from . import torch_ops
-from .base import DIFFERENTIABLE, Call
-from .torch_tensors import TENSORS
+from .base import DIFFERENTIABLE, Call, with_heads_swapped
+from .torch_tensors import HEADS_FIRST, TENSORS
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -33,6 +33,13 @@ def run(call: Call) -> dict[str, Any]:
         return {"out": out, "lse": lse}
     names = call.results if call.is_backward else ("out", "lse")
     return dict(zip(names, apply(call.is_backward, *torch_ops.flatten(call)), strict=True))
+
+
+def run_from_heads_first(call: Call) -> dict[str, Any]:
+    """The same for a forward call whose q, k and v, but not its out, have their heads first."""
+    if is_traced(call) or _needs_gradient(call):
+        return run(Call(with_heads_swapped(call.arrays), call.settings, call.results))
+    return HEADS_FIRST.run(call)
 
 
 def record(backward: bool, *arguments: Any) -> Any:

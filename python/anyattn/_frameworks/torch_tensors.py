@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from .. import _core
-from .._info import CPU, CUDA
+from .._info import CPU, CUDA, ROCM
 from .._options import from_list
 from .base import CACHES, WRITTEN, Call, EagerFramework
 from .layouts import Layout
@@ -43,8 +43,8 @@ class Tensors(EagerFramework):
     def describe(self, name: str, array: Any) -> _core.Tensor:
         if not array.is_meta:
             return self.tensor(name, array)
-        on_gpu = torch.cuda.is_available()
-        device = (CUDA, torch.cuda.current_device()) if on_gpu else (CPU, 0)
+        gpu = ROCM if torch.version.hip else CUDA  # PyTorch calls either "cuda"
+        device = (gpu, torch.cuda.current_device()) if torch.cuda.is_available() else (CPU, 0)
         return _core.Tensor(array.shape, array.stride(), _name_of(array.dtype), device)
 
     def export(self, name: str, array: Any) -> _core.Tensor:
@@ -90,4 +90,14 @@ class Tensors(EagerFramework):
         return results
 
 
-TENSORS = Tensors()
+class HeadsFirst(Tensors):
+    """Reads q, k and v as `[*batch, heads, tokens, dim]`."""
+
+    def tensor(self, name: str, array: Any) -> _core.Tensor:
+        tensor = super().tensor(name, array)
+        if name in ("q", "k", "v"):
+            tensor.swap_heads()
+        return tensor
+
+
+TENSORS, HEADS_FIRST = Tensors(), HeadsFirst()

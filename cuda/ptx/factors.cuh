@@ -1,17 +1,14 @@
 // The factors of a warp's matrix instruction, and where their elements lie among the lanes.
-//
-// This file and registers.cuh are the fragment layer. The portable kernels know the hardware only
-// through them, and through the lanes, shuffles and copies of ptx/.
 #pragma once
 
 #include <cstdint>
 
 #include "ptx/copy.cuh"
+#include "ptx/layout.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/mma.cuh"
-#include "tile/registers.cuh"
 
-namespace anyattn::tile {
+namespace anyattn::ptx {
 
 enum class Hand { kLeft, kRight };
 
@@ -21,12 +18,11 @@ struct Factor {
   uint32_t words[4];
 };
 
-/// Adds the product to 16 columns of c.
-template <class T, int kColumns>
-ANYATTN_DEVICE void multiply_add(Accumulator<kColumns>& c, int column, const Factor<T>& left,
-                                 const Factor<T>& right) {
-  ptx::mma<T>(&c.values[column / 2], left.words, &right.words[0]);
-  ptx::mma<T>(&c.values[column / 2 + 4], left.words, &right.words[2]);
+/// Adds the product to this lane's elements of 16 columns.
+template <class T>
+ANYATTN_DEVICE void multiply_add(float* c, const Factor<T>& left, const Factor<T>& right) {
+  mma<T>(c, left.words, &right.words[0]);
+  mma<T>(c + 4, left.words, &right.words[2]);
 }
 
 /// Whether that multiplies float32 as TF32, and so needs these three.
@@ -34,7 +30,7 @@ inline constexpr bool kMultipliesAsTf32 = true;
 
 ANYATTN_DEVICE Factor<float> rounded(Factor<float> x) {
 #pragma unroll
-  for (uint32_t& word : x.words) word = ptx::round_to_tf32(word);
+  for (uint32_t& word : x.words) word = round_to_tf32(word);
   return x;
 }
 
@@ -57,9 +53,9 @@ ANYATTN_DEVICE Factor<float> remainder(Factor<float> x, const Factor<float>& par
 
 /// The `step`-th left factor in a product's result. In float32 the summed index is permuted, even
 /// ones first, since that is how the result lies. DownColumns does the same.
-template <class T, int kColumns>
-ANYATTN_DEVICE Factor<T> factor_of(const Fragment<T, kColumns>& from, int step) {
-  const auto* x = &from.values[4 * step];
+template <class T, class Register>
+ANYATTN_DEVICE Factor<T> factor_of(const Register* fragment, int step) {
+  const Register* x = &fragment[4 * step];
   if constexpr (sizeof(T) == 2) {
     return {x[0], x[1], x[2], x[3]};
   } else {
@@ -73,7 +69,7 @@ struct Quarters {
   uint32_t row, chunk;
 
   ANYATTN_DEVICE explicit Quarters(bool down_first) {
-    const uint32_t lane = ptx::lane_index();
+    const uint32_t lane = lane_index();
     row = down_first ? lane % 16 : lane % 8 + lane / 16 * 8;
     chunk = down_first ? lane / 16 : lane / 8 % 2;
   }
@@ -88,12 +84,12 @@ class AlongRows {
   ANYATTN_DEVICE AlongRows(const Tile& tile, int row, int column) {
     const Quarters mine(kHand == Hand::kLeft);
     cursor_ = tile.cursor(row + mine.row, column + mine.chunk * (16 / sizeof(T)));
-    ptx::pin(cursor_.first);  // or each step's address is worked out before the sweep, and held
+    pin(cursor_.first);  // or each step's address is worked out before the sweep, and held
   }
 
   ANYATTN_DEVICE Factor<T> operator()(int step, int index) const {
     Factor<T> factor;
-    ptx::load_matrix(factor.words, cursor_.at(16 * index, kDepth<T> * step));
+    load_matrix(factor.words, cursor_.at(16 * index, kDepth<T> * step));
     return factor;
   }
 
@@ -111,20 +107,19 @@ class DownColumns {
   ANYATTN_DEVICE DownColumns(const Tile& tile, int column, int row = 0) {
     const Quarters mine(kHand == Hand::kRight);
     cursor_ = sizeof(T) == 2 ? tile.cursor(row + mine.row, column + 8 * mine.chunk)
-                             : tile.cursor(row + column_of(0), column + row_of(0));
-    ptx::pin(cursor_.first);
+                             : tile.cursor(row + kRun * quad_lane(), column + quad_index());
+    pin(cursor_.first);
   }
 
   ANYATTN_DEVICE Factor<T> operator()(int step, int index) const {
     const int row = kDepth<T> * step, column = 16 * kEvery * index;
     Factor<T> factor;
     if constexpr (sizeof(T) == 2) {
-      ptx::load_matrix_transposed(factor.words, cursor_.at(row, column));
+      load_matrix_transposed(factor.words, cursor_.at(row, column));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        factor.words[i] =
-            __float_as_uint(ptx::load_float(cursor_.at(row + i % 2, column + i / 2 * 8)));
+        factor.words[i] = __float_as_uint(load_float(cursor_.at(row + i % 2, column + i / 2 * 8)));
       }
     }
     return factor;
@@ -134,13 +129,4 @@ class DownColumns {
   typename Tile::Cursor cursor_;
 };
 
-/// A warp writes 16 rows of a 16-bit shared tile, from (row, column) on.
-template <class Tile, class T, int kColumns>
-ANYATTN_DEVICE void write(Tile& tile, int row, int column, const Fragment<T, kColumns>& from) {
-  const auto cursor = tile.cursor(row + row_of(0), column + column_of(0));
-#pragma unroll
-  for (int i = 0; i < kColumns / 4; ++i)
-    ptx::store_word(cursor.at(i % 2 * 8, i / 2 * 8), from.values[i]);
-}
-
-}  // namespace anyattn::tile
+}  // namespace anyattn::ptx

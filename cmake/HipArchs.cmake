@@ -1,0 +1,50 @@
+# Which AMD architectures to build for. A build has NVIDIA's kernels or AMD's, never both.
+
+set(ANYATTN_HIP_ARCHS "" CACHE STRING
+  "AMD architectures, such as gfx942;gfx90a, or none. Empty: the environment variable, else the GPUs present")
+set(ANYATTN_KNOWN_HIP_ARCHS gfx90a gfx942)
+
+function(_anyattn_present_hip_archs result)
+  set(${result} "" PARENT_SCOPE)
+  find_program(lister rocm_agent_enumerator HINTS ENV ROCM_PATH PATHS /opt/rocm PATH_SUFFIXES bin
+    NO_CACHE)
+  if(lister)
+    execute_process(COMMAND ${lister} OUTPUT_VARIABLE listing ERROR_QUIET)
+    list(JOIN ANYATTN_KNOWN_HIP_ARCHS | known)
+    string(REGEX MATCHALL "${known}" archs "${listing}")
+    set(${result} "${archs}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Sets `result` to the architectures and says why, or to nothing for any other build.
+function(anyattn_choose_hip_archs result)
+  foreach(kind CUDA HIP)
+    set(${kind} "${ANYATTN_${kind}_ARCHS}")
+    if("${${kind}}" STREQUAL "")
+      set(${kind} "$ENV{ANYATTN_${kind}_ARCHS}")
+    endif()
+  endforeach()
+  string(REGEX MATCHALL "[^;, ]+" archs "${HIP}")
+  set(reason "ANYATTN_HIP_ARCHS")
+  if(archs STREQUAL "none")
+    set(archs "")
+  elseif(archs STREQUAL "" AND CUDA STREQUAL "")
+    _anyattn_present_hip_archs(archs)
+    set(reason "the GPUs present")
+  endif()
+
+  foreach(arch IN LISTS archs)
+    if(NOT arch IN_LIST ANYATTN_KNOWN_HIP_ARCHS)
+      message(FATAL_ERROR "ANYATTN_HIP_ARCHS has \"${arch}\"; write a list of gfx942 (MI300) and "
+        "gfx90a (MI200), or none.")
+    elseif(NOT CUDA MATCHES "^(none)?$")
+      message(FATAL_ERROR "ANYATTN_HIP_ARCHS is \"${HIP}\" and ANYATTN_CUDA_ARCHS is \"${CUDA}\", "
+        "but a build serves one vendor. Unset one of them.")
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES archs)
+  if(archs)
+    message(STATUS "anyattn: HIP architectures ${archs} (${reason})")
+  endif()
+  set(${result} "${archs}" PARENT_SCOPE)
+endfunction()

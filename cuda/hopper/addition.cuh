@@ -1,0 +1,53 @@
+// Adding a warp's tile to float32 sums. See attention/sums.cuh.
+#pragma once
+
+#include "attention/sums.cuh"
+#include "ptx/tma.cuh"
+
+namespace anyattn::hopper {
+
+/// One addition of a warp's tile, kByLane. The first `kStaged` pieces go through shared memory and
+/// TMA, which does not hold the warp up. It comes in three steps, of which only `add` needs the
+/// tile.
+template <int kStaged>
+class SumAddition {
+  using SumPiece = attention::SumPiece;
+
+ public:
+  /// Only the first `count` pieces are added, which may be none.
+  ANYATTN_DEVICE SumAddition(SumPiece* to, int count, SumPiece* staged)
+      : to_(to), staged_(staged), count_(count) {
+    ptx::wait_for_tma_stores();
+    __syncwarp();
+  }
+
+  template <int kColumns>
+  ANYATTN_DEVICE void add(const tile::Accumulator<kColumns>& terms) const {
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int i = 0; i < kColumns / SumPiece::kColumns; ++i) {
+      const float4 piece{terms.values[4 * i], terms.values[4 * i + 1], terms.values[4 * i + 2],
+                         terms.values[4 * i + 3]};
+      if (i < kStaged) {
+        staged_[i].lanes[lane] = piece;
+      } else if (i < count_) {
+        ptx::add_to_global(&to_[i].lanes[lane], piece);
+      }
+    }
+  }
+
+  ANYATTN_DEVICE void send() const {
+    if (count_ <= 0) return;
+    ptx::expose_to_async_units();
+    __syncwarp();
+    if (ptx::elect_one())
+      ptx::tma_add_floats(to_, staged_, min(count_, kStaged) * sizeof(SumPiece));
+    __syncwarp();
+  }
+
+ private:
+  SumPiece *to_, *staged_;
+  int count_;
+};
+
+}  // namespace anyattn::hopper

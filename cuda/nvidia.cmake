@@ -1,0 +1,74 @@
+# The kernels, through nvcc.
+
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${PROJECT_SOURCE_DIR}/cmake/keep_ptxas_report.sh)
+
+target_sources(anyattn_gpu_runtime PRIVATE runtime/tensor_map.cpp)
+target_link_libraries(anyattn_gpu_runtime PRIVATE CUDA::toolkit)
+target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_CUDA)
+
+# The CUDA runtime is linked in, and kept from clashing with a framework's own.
+target_link_libraries(anyattn_objects INTERFACE CUDA::cudart_static)
+target_link_options(anyattn_objects INTERFACE LINKER:--exclude-libs,ALL)
+
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "The GPU kernels need nvcc 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "
+    "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer one, or ANYATTN_CUDA_ARCHS=none.")
+endif()
+
+# Machine code for each architecture. For `oldest` also PTX, which the driver compiles for any later
+# card.
+function(anyattn_compile_for target archs)
+  target_include_directories(${target} PRIVATE .)
+  # NDEBUG in every kind of build: one device assert makes ptxas serialise a kernel's wgmmas.
+  target_compile_options(${target} PRIVATE -O3 -DNDEBUG -Xptxas=-v -Xfatbin=-compress-all)
+  # For std::array. libcu++'s takes as long to parse as two kernels take to compile.
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr)
+  foreach(arch IN LISTS archs)
+    target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=sm_${arch})
+    if(arch STREQUAL oldest)
+      target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=compute_${arch})
+    endif()
+  endforeach()
+endfunction()
+
+function(anyattn_add_kernels target archs)
+  anyattn_add_objects(${target} ${ARGN})
+  anyattn_compile_for(${target} "${archs}")
+endfunction()
+
+set(portable_archs ${cuda_archs})
+list(REMOVE_ITEM portable_archs 90a)
+list(SORT portable_archs COMPARE NATURAL)
+set(every_arch ${portable_archs})
+set(oldest "")
+
+if("90a" IN_LIST cuda_archs)
+  anyattn_add_kernels(anyattn_hopper 90a
+    hopper/general_backward_bf16.cu hopper/general_backward_fp16.cu
+    hopper/general_forward_bf16.cu hopper/general_forward_fp16.cu
+    hopper/backward_bf16.cu hopper/backward_fp16.cu hopper/forward_bf16.cu hopper/forward_fp16.cu
+    hopper/forward_float8.cu hopper/strips_bf16.cu hopper/strips_fp16.cu portable/helpers/pack_bias.cu)
+  target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
+  list(APPEND every_arch 90)
+  list(REMOVE_DUPLICATES every_arch)
+endif()
+
+if(portable_archs)
+  list(GET portable_archs 0 oldest)
+  anyattn_add_kernels(anyattn_portable "${portable_archs}" ${portable_sources})
+  target_compile_definitions(anyattn_core PRIVATE ANYATTN_PORTABLE_LEVELS=${oldest})
+endif()
+
+anyattn_add_kernels(anyattn_every_gpu "${every_arch}" ${every_gpu_sources})
+
+# One file for each other architecture, which is only compiled, for the compiled-code check.
+set(sample_archs 86 87 89 100 120)
+set(sample_files general_fp16 plain_fp16 float32 common_bf16 plain_bf16)
+foreach(arch file IN ZIP_LISTS sample_archs sample_files)
+  add_library(anyattn_sample_sm${arch} OBJECT EXCLUDE_FROM_ALL portable/${file}.cu)
+  target_link_libraries(anyattn_sample_sm${arch} PRIVATE anyattn_internal)
+  anyattn_compile_for(anyattn_sample_sm${arch} ${arch})
+  add_dependencies(anyattn_samples anyattn_sample_sm${arch})
+endforeach()

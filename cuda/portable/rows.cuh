@@ -1,0 +1,19 @@
+// What a table of portable kernels is written in.
+//
+// Rows go best first, and listing one builds its kernels. Each type ends with rows that take any
+// call in 64 KiB. A Shape is: warps, stack, columns, residents, feeding, and then perhaps team,
+// slice, result and blocks ahead.
+#pragma once
+
+#include "portable/launch.cuh"
+#include "portable/launch_decoding.cuh"
+
+namespace anyattn::portable {
+
+using enum Feeding;
+using enum Scoring;
+using S = Shape;
+
+inline constexpr int kWidestKeys = core::kWidestForwardKeys;
+
+}  // namespace anyattn::portable

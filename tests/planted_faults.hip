@@ -1,0 +1,19 @@
+// A kernel with every fault that tools/check_rocm.py must find.
+#include <hip/hip_runtime_api.h>
+
+namespace anyattn::portable {
+
+template <class T, int kDim, int kRows>
+struct Sweep {};
+
+template <class>
+__global__ void sweep(float* out, int i) {
+  __shared__ volatile float unplanned[64];
+  volatile float in_scratch[1024];
+  in_scratch[i] = unplanned[i];
+  *out = in_scratch[i + 1];
+}
+
+template __global__ void sweep<Sweep<float, 64, 16>>(float*, int);
+
+}  // namespace anyattn::portable
