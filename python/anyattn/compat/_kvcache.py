@@ -28,12 +28,6 @@ class Cache(NamedTuple):
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[-1])
 
 
-class New(NamedTuple):
-    k: Tensor | None
-    v: Tensor | None
-    offsets: Tensor | None = None
-
-
 class Rotary(NamedTuple):
     cos: Tensor | None
     sin: Tensor | None
@@ -42,24 +36,28 @@ class Rotary(NamedTuple):
     no_limit: tuple[int, int] | None = None  # a window's reach that is none, if not the capacity
 
 
+class New(NamedTuple):
+    k: Tensor | None
+    v: Tensor | None
+    rotary: Rotary
+    offsets: Tensor | None = None
+
+
 def splitting(num_splits: int, queries: int) -> int | None:
     return num_splits if num_splits > 0 and queries <= _MOST_DECODED else None
 
 
-def attend(
-    q: Tensor, qv: Tensor | None, cache: Cache, new: New, rotary: Rotary, options: Options
-) -> Any:
-    for x in (q, qv, cache.k, cache.v, new.k, new.v):
-        if x is not None and x.requires_grad and torch.is_grad_enabled():
-            with torch.no_grad():
-                return attend(q, qv, cache, new, rotary, options)
-    for x in (*new, rotary.cos, rotary.sin):
-        if x is not None:
-            _check(cache, new, rotary)
-            break
+def attend(q: Tensor, qv: Tensor | None, cache: Cache, new: New | None, options: Options) -> Any:
+    k, v, lengths, rows, left_padding, table = cache
+    if torch.is_grad_enabled():
+        for x in (q, qv, k, v) if new is None else (q, qv, k, v, new.k, new.v):
+            if x is not None and x.requires_grad:
+                with torch.no_grad():
+                    return attend(q, qv, cache, new, options)
+    if new is not None:
+        _check(cache, new)
     offsets = options.get("cu_seqlens_q")
     batch = q.shape[0] if offsets is None else len(offsets) - 1
-    k, v, lengths, rows, left_padding, table = cache
     if rows is not None:  # a row of the cache is one large page
         table = rows[:, None] if table is None else table[rows]
     elif table is None and k.shape[0] > batch:
@@ -69,9 +67,9 @@ def attend(
     if lengths is not None and not isinstance(lengths, Tensor):
         lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
 
-    if new.k is not None and new.v is not None and lengths is not None:
-        q = _rotated_queries(q, rotary, lengths, cache.capacity, options)
-        _append(k, v, new.k, new.v, new.offsets, rotary, lengths, table)
+    if new is not None and new.k is not None and new.v is not None and lengths is not None:
+        q = _rotated_queries(q, new.rotary, lengths, cache.capacity, options)
+        _append(k, v, new.k, new.v, new.offsets, new.rotary, lengths, table)
         lengths = lengths + (new.k.shape[1] if new.offsets is None else new.offsets.diff())
 
     if lengths is not None:
@@ -85,8 +83,9 @@ def attend(
     return attention(q, k, v, **options)
 
 
-def _check(cache: Cache, new: New, rotary: Rotary) -> None:
+def _check(cache: Cache, new: New) -> None:
     """Each of these needs the next, or it would go unused."""
+    rotary = new.rotary
     for name, given, other, needed in (
         ("k", new.k, "v", new.v),
         ("v", new.v, "k", new.k),

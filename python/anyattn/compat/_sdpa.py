@@ -59,11 +59,9 @@ def tokens_first(
     usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
     if not (usual and (q[1] == k[1] or grouped)):
         query, key, value = _broadcast(query, key, value, grouped)
-    # All are known to be tensors. Not asking again pays for most of the swapping.
-    settings, arrays = _options.split(options)
-    arrays["q"], arrays["k"] = query.transpose(-3, -2), key.transpose(-3, -2)
-    arrays["v"] = value.transpose(-3, -2)
-    out: Tensor = FRAMEWORK.run(Call(arrays, settings, ("out",)))["out"]
+    settings, arrays = _options.split(options)  # all of which are known to be tensors
+    arrays["q"], arrays["k"], arrays["v"] = query, key, value
+    out: Tensor = FRAMEWORK.run_from_heads_first(Call(arrays, settings, ("out",)))["out"]
     return out
 
 

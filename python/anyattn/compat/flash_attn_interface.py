@@ -114,14 +114,17 @@ def flash_attn_with_kvcache(
         k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table
     )
     queries = q.shape[-3] if cu_seqlens_q is None or max_seqlen_q is None else int(max_seqlen_q)
-    no_limit = None if rotary_cos is None else (cache.capacity - 1, queries - 1)
-    rotary = _kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, no_limit)
+    new = None
+    if not (k is v is cu_seqlens_k_new is rotary_cos is rotary_sin is None):
+        no_limit = cache.capacity - 1, queries - 1
+        angles = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
+        new = _kvcache.New(k, v, _kvcache.Rotary(*angles, no_limit), cu_seqlens_k_new)
     options = options_of(
         softmax_scale, causal, window_size, softcap, chunk=attention_chunk or None,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, cu_seqlens_q=cu_seqlens_q,
         num_splits=_kvcache.splitting(num_splits, queries), return_lse=return_softmax_lse,
     )  # fmt: skip
-    result = _kvcache.attend(q, qv, cache, _kvcache.New(k, v, cu_seqlens_k_new), rotary, options)
+    result = _kvcache.attend(q, qv, cache, new, options)
     if not return_softmax_lse:
         return result
     out, lse = result

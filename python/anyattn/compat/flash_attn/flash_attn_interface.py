@@ -131,12 +131,14 @@ def flash_attn_with_kvcache(
     cache = _kvcache.Cache(
         k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
     )
-    rotary = _kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+    new = None
+    if not (k is v is rotary_cos is rotary_sin is None):
+        new = _kvcache.New(k, v, _kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved))
     options = options_of(
         softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes,
         num_splits=_kvcache.splitting(num_splits, q.shape[1]), return_lse=return_softmax_lse,
     )  # fmt: skip
-    result = _kvcache.attend(q, None, cache, _kvcache.New(k, v), rotary, options)
+    result = _kvcache.attend(q, None, cache, new, options)
     return (result[0], _positive_if_empty(result[1])) if return_softmax_lse else result
 
 
