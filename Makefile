@@ -1,18 +1,19 @@
 # Each target does its own set-up: a virtual environment in .venv, and incremental builds in build/.
 PYTHON ?= python3
 PYTEST_ARGS ?=
+EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards))
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
-NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh' '*.hip')
 
-.PHONY: demo test test-python test-cpp test-package test-compiled build lint format clean
+.PHONY: demo test test-python test-cpp test-package test-compiled test-rocm test-emulated build lint format clean
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: test-compiled test-cpp test-package test-python
+test: test-compiled test-rocm test-emulated test-cpp test-package test-python
 
 test-python: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -20,6 +21,24 @@ test-python: build
 test-compiled: build
 	$(BIN)/cmake --build build/python --target anyattn_samples
 	$(BIN)/python tools/check_compiled.py build/python
+
+ifeq ($(shell command -v clang++-19),)
+test-rocm:
+	@echo "Skipped the build for AMD's GPUs: it needs the Debian packages that .ci/run lists."
+else
+test-rocm: .venv/.installed
+	$(BIN)/cmake -S . -B build/rocm -G Ninja -C cmake/DebianRocm.cmake -DANYATTN_CUDA_ARCHS=none \
+	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a"
+	$(BIN)/cmake --build build/rocm
+	$(BIN)/python tools/check_rocm.py build/rocm
+endif
+
+# Python itself has no sanitizer, so their libraries go in first.
+test-emulated: build build/sanitized/build.ninja
+	$(BIN)/cmake --build build/sanitized --target _core
+	EMULATOR_BUILD=$(CURDIR)/build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  $(BIN)/python -m pytest -m emulated --capture=sys $(EMULATED_TESTS) $(PYTEST_ARGS)
 
 test-cpp: build/sanitized/build.ninja
 	$(BIN)/cmake --build build/sanitized
@@ -40,7 +59,7 @@ build: .venv/.installed
 	@grep -E -- '-- anyattn:|warning' build/python.log || true
 
 build/sanitized/build.ninja: | .venv/.installed
-	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DANYATTN_TESTS=ON -DANYATTN_CUDA_ARCHS=none \
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DANYATTN_TESTS=ON -DANYATTN_EMULATOR=ON \
 	  -DANYATTN_SANITIZE=address,undefined
 
 lint: build build/sanitized/build.ninja

@@ -4,6 +4,7 @@ import functools
 import importlib
 
 import anyattn
+import emulation
 import ml_dtypes
 import numpy as np
 import reference
@@ -66,6 +67,7 @@ class Backend:
 
     on_gpu = False
     has_views = True
+    is_emulated = False
 
     @property
     def dtypes(self):
@@ -201,6 +203,16 @@ class Jax(Backend):
         return np.asarray(array)
 
 
+class Emulated(Backend):
+    on_gpu = is_emulated = True
+
+    def __init__(self, card):
+        self.card, self.array_type = card, emulation.array_type(card)
+
+    def put(self, array):
+        return np.asarray(array).view(self.array_type)
+
+
 _MAKERS = {
     "numpy": Backend,
     "torch-cpu": lambda: Torch("cpu"),
@@ -208,7 +220,7 @@ _MAKERS = {
     "torch-cuda": lambda: Torch("cuda"),
     "jax-cuda": lambda: Jax("cuda"),
     "cupy": CuPy,
-}
+} | {card: functools.partial(Emulated, card) for card in emulation.CARDS}
 CPU = ["numpy", "torch-cpu", "jax-cpu"]
 GPU = ["torch-cuda", "jax-cuda", "cupy"]
 

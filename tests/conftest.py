@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
+import emulation  # isort: skip
+
 import backends
 import hypothesis
 import numpy as np
@@ -34,7 +36,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --large"))
 
 
-def _params(*names):
+def _params(*names, emulable=False):
+    if emulable and emulation.BUILD:
+        return [pytest.param(card, marks=pytest.mark.emulated) for card in emulation.CARDS]
     return [pytest.param(n, marks=[pytest.mark.gpu] * (n in backends.GPU)) for n in names]
 
 
@@ -46,26 +50,27 @@ def _backend(request, name):
     return found
 
 
-def _backend_fixture(*names):
-    @pytest.fixture(params=_params(*names))
+def _backend_fixture(*names, emulable=False):
+    @pytest.fixture(params=_params(*names, emulable=emulable))
     def fixture(request):
         return _backend(request, request.param)
 
     return fixture
 
 
-backend = _backend_fixture(*backends.CPU, *backends.GPU)
-viewing_backend = _backend_fixture("numpy", "torch-cpu", "torch-cuda", "cupy")
+backend = _backend_fixture(*backends.CPU, *backends.GPU, emulable=True)
+viewing_backend = _backend_fixture("numpy", "torch-cpu", "torch-cuda", "cupy", emulable=True)
 torch_backend = _backend_fixture("torch-cpu", "torch-cuda")
 jax_backend = _backend_fixture("jax-cpu", "jax-cuda")
 gpu_backend = _backend_fixture(*backends.GPU)
+gpu = _backend_fixture("torch-cuda", emulable=True)  # for what needs nothing of PyTorch's
 torch_cuda = _backend_fixture("torch-cuda")
 cupy_backend = _backend_fixture("cupy")
 
 
-@pytest.fixture(params=_params(*KERNELS))
+@pytest.fixture(params=_params(*KERNELS, emulable=True))
 def kernels(request, monkeypatch):
-    if request.param in backends.GPU:
+    if request.param in (*backends.GPU, *emulation.CARDS):
         return _backend(request, request.param)
     import anyattn
 

@@ -1,6 +1,7 @@
 """Each card's kernels, for every type and head-size class, run on whichever GPU is present."""
 
 import anyattn
+import emulation
 import numpy as np
 import pytest
 import test_float8
@@ -11,13 +12,13 @@ DTYPES = ["bfloat16", "float16", "float32"]
 HEAD_SIZES = [(24, 32), (59, 64), (96, 72), (128, 111), (192, 128), (256, 256), (512, 500)]
 
 
-@pytest.fixture(params=["", "sm80", "sm86", "sm80-64k"])
-def card(request, torch_cuda, monkeypatch):
+@pytest.fixture(params=[""] if emulation.BUILD else ["", "sm80", "sm86", "sm80-64k"])
+def card(request, gpu, monkeypatch):
     if request.param:
         if all(x == "sm90a" for x in anyattn.build_info().targets if x.startswith("sm")):
-            pytest.skip("built without the portable kernels")
+            pytest.skip("built without NVIDIA's portable kernels")
         monkeypatch.setenv("ANYATTN_TARGET", request.param)
-    return torch_cuda
+    return gpu
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

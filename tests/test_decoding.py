@@ -24,15 +24,13 @@ def check(backend, q, k, v, **options):
 @pytest.mark.parametrize(
     ("queries", "heads", "kv_heads"), [(1, 8, 2), (3, 7, 1), (16, 10, 2), (1, 3, 3)]
 )
-def test_head_sizes_and_groups(torch_cuda, dim, value_dim, queries, heads, kv_heads):
+def test_head_sizes_and_groups(gpu, dim, value_dim, queries, heads, kv_heads):
     for dtype, keys in (("bfloat16", 1500), ("float16", 77)):
-        check(
-            torch_cuda, *inputs(dtype, queries, keys, heads, kv_heads, dim, value_dim), causal=True
-        )
+        check(gpu, *inputs(dtype, queries, keys, heads, kv_heads, dim, value_dim), causal=True)
 
 
 @hypothesis.given(st.data())
-def test_any_lengths_and_options(torch_cuda, data):
+def test_any_lengths_and_options(gpu, data):
     draw, heads = data.draw, 6
     batch, queries = draw(st.integers(1, 5)), draw(st.integers(1, 16))
     keys = draw(st.sampled_from([40, 700, 3000]))
@@ -55,7 +53,7 @@ def test_any_lengths_and_options(torch_cuda, data):
         for name, padding in (("kv_lengths", lambda n: slice(n, None)), ("kv_starts", slice)):
             if name in options:
                 k[row, padding(options[name][row])] = v[row, padding(options[name][row])] = np.nan
-    check(torch_cuda, q, k, v, **options)
+    check(gpu, q, k, v, **options)
 
 
 @pytest.mark.parametrize("num_splits", [None, 1, 5])
@@ -67,20 +65,18 @@ def test_packed_queries_with_gaps(backend, num_splits):
     check(backend, q, k, v, causal=True, num_splits=num_splits, **options)
 
 
-def test_one_long_sequence_among_many_short(torch_cuda):
+def test_one_long_sequence_among_many_short(gpu):
     lengths = np.random.default_rng(0).integers(0, 90, 1100)
     lengths[700] = 30_000
     q = inputs("float16", 1100, heads=4, batch=())[0]
     _, k, v = inputs("float16", 1, lengths.sum(), 4, 1, batch=())
-    check(torch_cuda, q, k, v, cu_seqlens_q=np.arange(1101), cu_seqlens_k=offsets_of(lengths))
+    check(gpu, q, k, v, cu_seqlens_q=np.arange(1101), cu_seqlens_k=offsets_of(lengths))
 
 
 @pytest.mark.parametrize("num_splits", [1, 7])
 @pytest.mark.parametrize("layout", ["whole", "padded", "packed"])
 @pytest.mark.parametrize("window", [None, (700, 0)])
-def test_fixed_splits_make_a_sequence_independent_of_the_batch(
-    torch_cuda, num_splits, layout, window
-):
+def test_fixed_splits_make_a_sequence_independent_of_the_batch(gpu, num_splits, layout, window):
     q, k, v = inputs("bfloat16", 30, 2500, 8, 2, 128, batch=(12,))
     lengths = np.array([2049, *np.random.default_rng(0).integers(1000, 2500, 11)])
 
@@ -93,17 +89,17 @@ def test_fixed_splits_make_a_sequence_independent_of_the_batch(
         if layout == "packed":
             queries = np.concatenate([x[:count] for x, count in zip(q, counts, strict=False)])
             options["cu_seqlens_q"] = offsets_of(counts)
-        out, _ = torch_cuda.attention(queries, k[:n], v[:n], kv_lengths=lengths[:n], **options)
+        out, _ = gpu.attention(queries, k[:n], v[:n], kv_lengths=lengths[:n], **options)
         return out.reshape(-1, 8, 128)[:8].tobytes()
 
     assert first_result() == first_result(*[1] * 11) == first_result(30, 30)
 
 
 @pytest.mark.parametrize("num_splits", [1, 3])
-def test_huge_scores_that_tie_share_their_weight_evenly(torch_cuda, num_splits):
+def test_huge_scores_that_tie_share_their_weight_evenly(gpu, num_splits):
     q, k, v = inputs("bfloat16", 1, 200, dim=128)
     q[...], k[...] = 2.0**14, -(2.0**14)
-    out, _ = torch_cuda.attention(q, k, v, num_splits=num_splits)
+    out, _ = gpu.attention(q, k, v, num_splits=num_splits)
     reference.assert_matches(out, None, np.zeros_like(q), k, v)
 
 
@@ -128,24 +124,24 @@ def test_one_graph_appends_and_decodes_as_the_lengths_grow(torch_cuda):
 @pytest.mark.parametrize(
     ("queries", "heads", "dim", "value_dim"), [(1, 16, 576, 512), (3, 20, 320, 256)]
 )
-def test_latent_attention(torch_cuda, queries, heads, dim, value_dim):
+def test_latent_attention(gpu, queries, heads, dim, value_dim):
     q, k, _ = inputs("bfloat16", queries, 1000, heads, 1, dim, batch=(3,))
-    keys, options = torch_cuda.put(k), {"causal": True, "kv_lengths": [1000, 17, 400]}
-    given = torch_cuda.put(q), keys, keys[..., :value_dim]
+    keys, options = gpu.put(k), {"causal": True, "kv_lengths": [1000, 17, 400]}
+    given = gpu.put(q), keys, keys[..., :value_dim]
     assert "latent" in anyattn.explain(*given, **options).kernel
-    results = map(torch_cuda.get, anyattn.attention(*given, return_lse=True, **options))
+    results = map(gpu.get, anyattn.attention(*given, return_lse=True, **options))
     reference.assert_matches(*results, q, k, k[..., :value_dim], **options)
 
 
-def test_garbage_offsets_stay_within_the_tensors(torch_cuda):
+def test_garbage_offsets_stay_within_the_tensors(gpu):
     q, k, v = inputs("bfloat16", 12, 900, 4, 2, batch=(40,))
     offsets = np.resize([0, 480, -7, 2**31 - 1], 41)
     for num_splits in (None, 9):
-        out, _ = torch_cuda.attention(
+        out, _ = gpu.attention(
             q.reshape(-1, 4, 64), k, v, cu_seqlens_q=offsets, num_splits=num_splits
         )
         assert out.shape == (480, 4, 64)
-    torch_cuda.check(q[:2], k[:2], v[:2])
+    gpu.check(q[:2], k[:2], v[:2])
 
 
 @pytest.mark.parametrize("num_splits", [0, -1])

@@ -4,6 +4,7 @@ import anyattn
 import numpy as np
 import pytest
 import reference
+from anyattn._check import formula
 from backends import Backend, arriving, inputs
 
 
@@ -19,11 +20,11 @@ def mask_of(backend, batch=2, heads=2, queries=200, keys=128, dropout=0.3, **opt
 
 def test_a_seed_gives_the_same_mask_everywhere(backend):
     for seed in (0, 7, -1, 2**64 - 1, 2**40 + 3):
-        assert (mask_of(backend, seed=seed) == reference.kept((2, 2, 200, 128), 0.3, seed)).all()
+        assert (mask_of(backend, seed=seed) == formula.kept((2, 2, 200, 128), 0.3, seed)).all()
 
 
 def test_a_seed_in_words(backend):
-    expected = reference.kept((2, 2, 200, 128), 0.3, 5 * 2**32 + 2**32 - 9)
+    expected = formula.kept((2, 2, 200, 128), 0.3, 5 * 2**32 + 2**32 - 9)
     for words in (np.array([5, -9], np.int32), np.array([5, 2**32 - 9], np.uint32), [5, 2**32 - 9]):
         assert (mask_of(backend, seed=words) == expected).all()
 

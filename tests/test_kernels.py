@@ -63,23 +63,23 @@ LONG_CALLS = {
     ("dim", "value_dim"), [(24, 32), (59, 59), (64, 64), (72, 72), (96, 88), (111, 128), (40, 128)]
 )
 @pytest.mark.parametrize("name", LONG_CALLS)
-def test_dq_added_up_in_memory(torch_cuda, name, dim, value_dim):
+def test_dq_added_up_in_memory(gpu, name, dim, value_dim):
     sizes, options = LONG_CALLS[name]
     sizes = {"queries": 333, "keys": 1500, "dim": dim, "value_dim": value_dim} | sizes
-    q, k, v = inputs(torch_cuda.dtypes[dim % 16 == 0], **sizes)
+    q, k, v = inputs(gpu.dtypes[dim % 16 == 0], **sizes)
     if "q_lengths" in options:
         q[0, 203:] = q[1] = k[0, 650:] = v[0, 650:] = np.nan
-    plan = anyattn.explain(*map(torch_cuda.put, (q, k, v)), backward=True, **options)
+    plan = anyattn.explain(*map(gpu.put, (q, k, v)), backward=True, **options)
     assert "atomic" in plan.kernel or (
         plan.copies and q.shape[-2] > k.shape[-2]
     )  # no room for sums
-    torch_cuda.check_both(q, k, v, **options)
+    gpu.check_both(q, k, v, **options)
 
 
-def test_dq_added_up_for_shared_and_packed_keys(torch_cuda):
+def test_dq_added_up_for_shared_and_packed_keys(gpu):
     q, k, v = inputs("bfloat16", 70, 1300, batch=(3,))
-    torch_cuda.check_both(q, k[:1], v[:1], causal=True)
-    torch_cuda.check_both(q, k[0], v[0], cu_seqlens_k=[10, 700, 700, 1290])
+    gpu.check_both(q, k[:1], v[:1], causal=True)
+    gpu.check_both(q, k[0], v[0], cu_seqlens_k=[10, 700, 700, 1290])
 
 
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
@@ -201,7 +201,8 @@ def test_results_round_to_nearest_even(kernels, dtype):
 )
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_repeats_are_bit_identical(kernels, dim, kv_heads, deterministic):
-    queries, keys, repeats = (300, 1200, 1000) if kernels.on_gpu else (30, 30, 3)
+    on_hardware = kernels.on_gpu and not kernels.is_emulated
+    queries, keys, repeats = (300, 1200, 1000) if on_hardware else (30, 30, 3)
     given = [
         kernels.put(x) for x in inputs(kernels.dtype, queries, keys, 4, kv_heads, dim, batch=(60,))
     ]

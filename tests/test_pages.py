@@ -34,10 +34,10 @@ def test_every_type_and_head_size(kernels, dim, value_dim):
 
 @pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
 @pytest.mark.parametrize("page_size", [128, 384])
-def test_pages_of_whole_blocks(torch_cuda, dim, page_size):
+def test_pages_of_whole_blocks(gpu, dim, page_size):
     given, lengths = inputs("bfloat16", 200, 900, 2, 1, dim, batch=(4,)), np.array([900, 1, 0, 385])
     for options in ({}, {"window": (300, 0)}, {"kv_starts": [131, 0, 0, 5]}):
-        check(torch_cuda, *given, page_size, lengths, causal=True, **options)
+        check(gpu, *given, page_size, lengths, causal=True, **options)
 
 
 @pytest.mark.parametrize("name", [*each_option("float32", (), 1, 1, 1), "all"])

@@ -198,9 +198,22 @@ def test_a_broadcast_input_is_copied_once():
 SHARED_KIB = {"sm80": 163, "sm86": 99, "sm87": 163, "sm89": 99, "sm90": 227, "sm100": 227,
               "sm103": 227, "sm110": 227, "sm120": 99, "sm121": 99, "sm80-64k": 64}  # fmt: skip
 
+SHARED_KIB |= {"gfx942": 64, "gfx90a": 64}  # LDS, from AMD's table of hardware specifications
+needs_amd_kernels = pytest.mark.skipif(
+    "gfx942" not in anyattn.build_info().targets, reason="built without the AMD kernels"
+)
+every_card = pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(x, marks=[needs_amd_kernels, pytest.mark.emulated])
+        if x.startswith("gfx")
+        else pytest.param(x, marks=needs_portable_kernels)
+        for x in SHARED_KIB
+    ],
+)
 
-@needs_portable_kernels
-@pytest.mark.parametrize("target", SHARED_KIB)
+
+@every_card
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_every_case_fits_every_card(target, dtype):
     def check(dim, value_dim, passes=(False, True), batch=(8,), **options):
@@ -226,8 +239,7 @@ def test_every_case_fits_every_card(target, dtype):
         check(dim, dim, num_splits=3)
 
 
-@needs_portable_kernels
-@pytest.mark.parametrize("target", SHARED_KIB)
+@every_card
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.float8_e4m3fn])
 def test_float8_fits_every_card(target, dtype):
     paging = {"page_table": np.zeros((8, 3), int), "kv_lengths": 5}
@@ -279,6 +291,21 @@ def test_portable_kernels_do_not_displace_hoppers_own(backward):
 def test_a_card_without_kernels_is_refused_by_name():
     with pytest.raises(anyattn.UnsupportedError, match=r"A100 \(sm80\).*ANYATTN_CUDA_ARCHS=80"):
         plan(target="sm80")
+
+
+@pytest.mark.skipif("gfx942" in anyattn.build_info().targets, reason="this build serves it")
+def test_an_amd_card_without_kernels_is_refused_by_name():
+    with pytest.raises(anyattn.UnsupportedError, match=r"MI300X.*ANYATTN_HIP_ARCHS=gfx942"):
+        plan(target="gfx942")
+
+
+@needs_amd_kernels
+@pytest.mark.emulated
+def test_a_grid_that_hip_cannot_count_is_refused():
+    q = np.broadcast_to(np.empty((40, 1, 8), np.float16), (2**23, 40, 1, 8))
+    assert anyattn.explain(q[1:], q[1:], q[1:], target="gfx942").launches == 1
+    with pytest.raises(ValueError, match=r"limit is 2\^23 - 1"):
+        anyattn.explain(q, q, q, target="gfx942")
 
 
 @needs_hopper_kernels

@@ -26,10 +26,10 @@ def test_tf32_is_as_accurate_as_float16(torch_cuda, dim):
         assert np.abs(got - wanted).max() > 5e-5
 
 
-def test_the_error_does_not_grow_with_the_length(torch_cuda):
+def test_the_error_does_not_grow_with_the_length(gpu):
     """Tensor cores round sums towards zero, which adds up if the values have a mean."""
     q, k, v = inputs("float32", 16, 2**16, heads=1, batch=())
-    out, _ = torch_cuda.attention(q, k, v + 3)
+    out, _ = gpu.attention(q, k, v + 3)
     np.testing.assert_allclose(out, reference.attention(q, k, v + 3)[0], rtol=4e-6)
 
 

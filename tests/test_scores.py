@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
+from anyattn._check import formula
 from backends import arriving, coin, inputs, offsets_of, randn
 
 
@@ -72,16 +73,16 @@ def test_everything_at_once(backend):
 
 
 @pytest.mark.parametrize("dim", [32, 64, 128])
-def test_options_with_dq_added_up_in_memory(torch_cuda, dim):
+def test_options_with_dq_added_up_in_memory(gpu, dim):
     q, k, v = inputs("bfloat16", 333, 1500, 4, 2, dim)
     options = every_option("bfloat16", (2,), 4, 333, 1500)
     del options["bias"], options["key_range"], options["chunk"]
     options["mask"] &= np.kron(coin((4, 3, 12), 0.5), np.ones((128, 128), bool))[:, :333, :1500]
-    given = map(torch_cuda.put, (q, k, v))
-    plan = anyattn.explain(*given, backward=True, **torch_cuda.put_options(options))
+    given = map(gpu.put, (q, k, v))
+    plan = anyattn.explain(*given, backward=True, **gpu.put_options(options))
     assert "atomic" in plan.kernel
-    torch_cuda.check_both(q, k, v, causal=True, **options)
-    torch_cuda.check_both(q, k, v, chunk=1200, dropout=0.5, seed=1)
+    gpu.check_both(q, k, v, causal=True, **options)
+    gpu.check_both(q, k, v, chunk=1200, dropout=0.5, seed=1)
 
 
 SCORES = 3, 2, 300, 136
@@ -321,17 +322,16 @@ def test_lists_of_slopes_and_sinks(backend):
 @pytest.mark.parametrize(
     "shape", [(1, 4, 520, 264), (520, 264), (40, 1, 1, 264), (4, 520, 1)], ids=str
 )
-def test_deterministic_covers_the_bias_and_sinks(torch_cuda, shape):
+def test_deterministic_covers_the_bias_and_sinks(gpu, shape):
     """With more tiles than blocks."""
     q, k, v = inputs("bfloat16", 520, 264, 4, batch=(40,))
     options = {"bias": randn(shape, "float32"), "sinks": randn((4,), "float32"), "causal": True}
     first, *others = (
-        torch_cuda.both_passes(q, k, v, arriving(q, v), deterministic=True, **options)
-        for _ in range(4)
+        gpu.both_passes(q, k, v, arriving(q, v), deterministic=True, **options) for _ in range(4)
     )
     for other in others:
         assert all((a == b).all() for a, b in zip(first, other, strict=True))
-    loose = torch_cuda.both_passes(q, k, v, arriving(q, v), **options)
+    loose = gpu.both_passes(q, k, v, arriving(q, v), **options)
     np.testing.assert_allclose(loose[5], first[5], atol=1e-3, rtol=1e-4)
 
 
@@ -366,8 +366,8 @@ def test_any_combination(kernels, data):
             options[name] = [draw(st.integers(0, most)) for _ in range(2)]
     if "dropout" in options:  # if no query has two keys, the plain formula's dq is exact
         masks = {
-            n: x for n, x in options.items() if n in inspect.signature(reference.visible).parameters
+            n: x for n, x in options.items() if n in inspect.signature(formula.visible).parameters
         }
-        seen = reference.visible((2,), queries, keys, **masks)[0] & options.get("mask", True)
+        seen = formula.visible((2,), queries, keys, **masks)[0] & options.get("mask", True)
         hypothesis.assume(seen.sum(-1).max() > 1)
     kernels.check_both(*inputs(dtype, queries, keys, kv_heads * group, kv_heads, dim), **options)

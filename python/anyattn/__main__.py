@@ -1,8 +1,10 @@
-"""The command line: `python -m anyattn info` and `python -m anyattn bench`."""
+"""The command line: `python -m anyattn` with info, check or bench."""
 
 from __future__ import annotations
 
 import argparse
+import os
+import platform
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -20,6 +22,9 @@ def _print_info(target: str | None) -> None:
     for device in _info.devices():
         print(f"{device.label:<9} {device}")
     print("arrays   ", ", ".join(_frameworks()))
+    print("system   ", f"{platform.platform()}, Python {platform.python_version()}")
+    for name in sorted(x for x in os.environ if x.startswith("ANYATTN_")):
+        print("setting  ", f"{name}={os.environ[name]}")
 
 
 def _frameworks() -> list[str]:
@@ -28,7 +33,7 @@ def _frameworks() -> list[str]:
     return [
         f"{name} {version}"
         for name, version in sorted(versions.items())
-        if name in ("numpy", "torch", "jax", "cupy") or name.startswith("cupy-cuda")
+        if name in ("numpy", "torch", "jax", "cupy") or name.startswith(("cupy-cuda", "cupy-rocm"))
     ]
 
 
@@ -37,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", help="print the build and the devices")
     info.add_argument("--target", help='print what runs on one, such as "sm90", present or not')
+    check = commands.add_parser("check", help="test this build, in about a minute, and report")
+    check.add_argument("--device", help='as info names it, such as "cpu"; default: the first GPU')
     bench = commands.add_parser("bench", help="time anyattn beside whichever peers import")
     bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the best present")
     bench.add_argument("--suite", choices=list(SUITES), nargs="+", help="default: all")
@@ -65,6 +72,11 @@ def main(argv: list[str] | None = None) -> int:
         if arguments.command == "info":
             _print_info(arguments.target)
             return 0
+        if arguments.command == "check":
+            from ._check.run import check
+
+            _print_info(None)
+            return check(arguments.device)
         from ._bench.run import bench
 
         return bench(

@@ -1,0 +1,1 @@
+"""`python -m anyattn check`, and the formula and the rule by which the tests judge too."""
