@@ -31,6 +31,8 @@ endif()
 set_source_files_properties(${sources} PROPERTIES LANGUAGE HIP)
 set_target_properties(anyattn_amd PROPERTIES HIP_ARCHITECTURES "${hip_archs}")
 target_compile_options(anyattn_amd PRIVATE -O3 -DNDEBUG -nogpulib -Wno-cuda-compat
+  # It makes vectors that straddle a struct's members, which then stays in scratch memory.
+  -fno-slp-vectorize
   # A kernel's argument is otherwise copied to scratch memory once it has 300 uses.
   "SHELL:-mllvm -instcombine-max-copied-from-constant-users=1000000")
 

@@ -20,10 +20,11 @@ using PerRow = std::array<float, kHalves>;
 
 template <class T>
 ANYATTN_DEVICE std::array<T, kHalves> in_each_row(T x) {
-  std::array<T, kHalves> all;
-#pragma unroll
-  for (T& each : all) each = x;
-  return all;
+  if constexpr (kHalves == 1) {
+    return {x};
+  } else {
+    return {x, x};
+  }
 }
 
 /// How far one of a lane's halves, or its n-th element in a row, lies from its first.

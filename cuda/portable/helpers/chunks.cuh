@@ -12,6 +12,8 @@ namespace anyattn::portable {
 
 inline constexpr int kChunk = 8;
 inline constexpr int kChunkThreads = 256;
+/// Without a number of blocks to aim at, ptxas spills to fit in more.
+inline constexpr int kChunkResidents = isa::kLanes == 32 ? 4 : 3;
 
 struct Chunk {
   core::Batch batch;
@@ -73,10 +75,9 @@ __device__ int64_t take(Index& index, int64_t extent) {
   return digit;
 }
 
-/// Index is 32 bits wide where that is enough: the divisions are most of the work. Without a number
-/// of blocks to aim at, ptxas spills to fit in more.
+/// Index is 32 bits wide where that is enough: the divisions are most of the work.
 template <class Index, class Body>
-__global__ void __launch_bounds__(kChunkThreads, 4)
+__global__ void __launch_bounds__(kChunkThreads, kChunkResidents)
     visit_chunks(const __grid_constant__ Body body, const core::Extents extents, int64_t chunks) {
   const int64_t step = int64_t{gridDim.x} * kChunkThreads;
   for (int64_t i = int64_t{blockIdx.x} * kChunkThreads + threadIdx.x; i < chunks; i += step) {
