@@ -56,6 +56,9 @@ function(anyattn_add_cpu_kernels isa target)
   target_compile_definitions(anyattn_${isa} PRIVATE
     ANYATTN_ISA=${isa} ANYATTN_TARGET=${target} ANYATTN_LIST=${isa}_kernels)
   target_compile_options(anyattn_${isa} PRIVATE -O3 -ffp-contract=fast -Wno-psabi ${ARGN})
+  if(ANYATTN_SANITIZE)  # whose checks make -O3 take minutes
+    target_compile_options(anyattn_${isa} PRIVATE -O1)
+  endif()
 endfunction()
 
 anyattn_add_cpu_kernels(baseline kBaseline)

@@ -117,8 +117,7 @@ def test_the_check_command_takes_the_first_gpu(monkeypatch, capsys):
 PLANTED = {
     "nothing": ("amd/layout.cuh", "", "", "passed"),
     "a wrong layout": (
-        "amd/factors.cuh", "row + kRun * quad_lane()", "row + (kRun * quad_lane() ^ 4)",
-        "wrong, from",
+        "amd/factors.cuh", "row + column_of(0)", "row + (column_of(0) ^ 4)", "wrong, from",
     ),
     "an overrun": (
         "tile/copying.cuh", "+ down < static_cast", "+ down <= static_cast", "heap-buffer-overflow",

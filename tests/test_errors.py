@@ -110,7 +110,7 @@ def test_things_that_are_not_arrays():
 
 def test_mixed_frameworks(backend):
     q, k, v = inputs(backend.dtype, 8)
-    stranger = backends.find("torch-cpu").put(k) if backend.put(k) is k else k
+    stranger = backends.find("torch-cpu").put(k) if isinstance(backend.put(k), np.ndarray) else k
     with pytest.raises(TypeError, match=r"k is a \w+ array but q is a \w+ array"):
         anyattn.attention(backend.put(q), stranger, backend.put(v))
 

@@ -71,7 +71,7 @@ class AlongRows {
 
  public:
   ANYATTN_DEVICE AlongRows(const Tile& tile, int row, int column)
-      : cursor_(tile.cursor(row + quad_index(), column + kRun * quad_lane())) {}
+      : cursor_(tile.cursor(row + row_of(0), column + column_of(0))) {}
 
   ANYATTN_DEVICE Factor<T> operator()(int step, int index) const {
     return shared_at<Factor<T>>(cursor_.at(16 * index, kDepth<T> * step));
@@ -88,7 +88,7 @@ class DownColumns {
 
  public:
   ANYATTN_DEVICE DownColumns(const Tile& tile, int column, int row = 0)
-      : cursor_(tile.cursor(row + kRun * quad_lane(), column + quad_index())) {}
+      : cursor_(tile.cursor(row + column_of(0), column + row_of(0))) {}
 
   ANYATTN_DEVICE Weighed<T> operator()(int step, int index) const {
     Weighed<T> factor;

@@ -16,11 +16,12 @@ inline constexpr int kHalves = 1, kRun = 4, kQuadStep = 16;
 template <class T>
 inline constexpr int kDepth = 16;
 
-ANYATTN_DEVICE int quad_index() { return lane_index() % 16; }
 ANYATTN_DEVICE int quad_lane() { return lane_index() / 16; }
+ANYATTN_DEVICE int row_of(int /*half*/) { return lane_index() % 16; }
+ANYATTN_DEVICE int column_of(int n) { return n / kRun * 16 + n % kRun + kRun * quad_lane(); }
 
 ANYATTN_DEVICE uint32_t bits_of_lane(uint32_t columns) {
-  const uint32_t runs = columns >> kRun * quad_lane();
+  const uint32_t runs = columns >> column_of(0);
   return (runs & 0x0f) | (runs >> 12 & 0xf0);
 }
 
@@ -32,9 +33,7 @@ class PerColumn {
   ANYATTN_DEVICE explicit PerColumn(WordOfColumn word_of)
       : word_(word_of(lane_index() % kColumns)) {}
 
-  ANYATTN_DEVICE uint32_t operator[](int n) const {
-    return shuffle(word_, n / kRun * 16 + n % kRun + kRun * quad_lane());
-  }
+  ANYATTN_DEVICE uint32_t operator[](int n) const { return shuffle(word_, column_of(n)); }
 
  private:
   static_assert(kColumns <= kLanes);

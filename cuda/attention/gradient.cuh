@@ -34,14 +34,9 @@ struct alignas(16) Statistics {
 struct RowStatistics {
   tile::PerRow lses, deltas;
 
-  ANYATTN_DEVICE explicit RowStatistics(const Statistics* first) {
-#pragma unroll
-    for (int half = 0; half < tile::kHalves; ++half)
-      lses[half] = first[tile::row_of(half)].lse_log2[0];
-#pragma unroll
-    for (int half = 0; half < tile::kHalves; ++half)
-      deltas[half] = first[tile::row_of(half)].delta[0];
-  }
+  ANYATTN_DEVICE explicit RowStatistics(const Statistics* first)
+      : lses(tile::for_each_row([&](int half) { return first[tile::row_of(half)].lse_log2[0]; })),
+        deltas(tile::for_each_row([&](int half) { return first[tile::row_of(half)].delta[0]; })) {}
   ANYATTN_DEVICE float lse_log2(int half, int) const { return lses[half]; }
   ANYATTN_DEVICE float delta(int half, int) const { return deltas[half]; }
 };

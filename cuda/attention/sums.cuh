@@ -40,9 +40,13 @@ ANYATTN_DEVICE void add_by_value(SumPiece* to, int count, core::Span rows,
     terms.transform(
         [&](float x, int half, int) { return rows.contains(tile::row_of(half)) ? x : 0; });
   }
-  float* mine =
-      reinterpret_cast<float*>(to) + SumPiece::by_value(tile::row_of(0), tile::column_of(0));
-  count -= tile::column_of(0) / SumPiece::kColumns;
+  float* mine = reinterpret_cast<float*>(to);
+  if constexpr (isa::kLanes == SumPiece::kLanes) {
+    mine += isa::lane_index();
+  } else {
+    mine += SumPiece::by_value(tile::row_of(0), tile::column_of(0));
+    count -= tile::column_of(0) / SumPiece::kColumns;
+  }
 #pragma unroll
   for (int n = 0; n < terms.kPerRow; n += tile::kRun) {
     const int column = tile::across(n) / 16 * 16 * kEvery + tile::across(n) % 16;

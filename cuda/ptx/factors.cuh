@@ -107,7 +107,7 @@ class DownColumns {
   ANYATTN_DEVICE DownColumns(const Tile& tile, int column, int row = 0) {
     const Quarters mine(kHand == Hand::kRight);
     cursor_ = sizeof(T) == 2 ? tile.cursor(row + mine.row, column + 8 * mine.chunk)
-                             : tile.cursor(row + kRun * quad_lane(), column + quad_index());
+                             : tile.cursor(row + column_of(0), column + row_of(0));
     pin(cursor_.first);
   }
 

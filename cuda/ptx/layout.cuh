@@ -16,12 +16,17 @@ inline constexpr int kHalves = 2, kRun = 2, kQuadStep = 1;
 template <class T>
 inline constexpr int kDepth = 32 / sizeof(T);
 
-ANYATTN_DEVICE int quad_index() { return lane_index() / 4; }
 ANYATTN_DEVICE int quad_lane() { return lane_index() % 4; }
+
+/// The row, within the warp's 16, of one of this lane's halves.
+ANYATTN_DEVICE int row_of(int half) { return lane_index() / 4 + 8 * half; }
+
+/// The column of this lane's n-th element in a row.
+ANYATTN_DEVICE int column_of(int n) { return n / 2 * 8 + n % 2 + 2 * quad_lane(); }
 
 /// From a bit for each of 32 columns, those of this lane's 8.
 ANYATTN_DEVICE uint32_t bits_of_lane(uint32_t columns) {
-  const uint32_t pairs = columns >> kRun * quad_lane() & 0x03030303;
+  const uint32_t pairs = columns >> column_of(0) & 0x03030303;
   return pairs * 0x01041040 >> 24;  // the product gathers them in its top byte
 }
 
@@ -31,7 +36,7 @@ class PerColumn {
  public:
   template <class WordOfColumn>
   ANYATTN_DEVICE explicit PerColumn(WordOfColumn word_of) {
-    const int first = quad_index() / 2 * 8 + quad_index() % 2 + 2 * quad_lane();
+    const int first = column_of(row_of(0));
 #pragma unroll
     for (int i = 0; i < kColumns / kLanes; ++i) words_[i] = word_of(first + kLanes * i);
   }

@@ -50,16 +50,18 @@ struct Multiplier {
   template <int kInner, int kWidth, int kColumns, int kStack, class Left, class Right>
   ANYATTN_DEVICE void add(Accumulator<kColumns> (&c)[kStack], const Left& left, const Right& right,
                           int column = 0) const {
-    if constexpr (!std::is_same_v<T, float> || !isa::kMultipliesAsTf32) {
+    if constexpr (!std::is_same_v<T, float>) {
       for_each_pair<kInner, kWidth, kStack>(left, right, [&](int i, int at, auto a, auto b) {
         multiply_add(c[i].from(column + at), a, b);
       });
+    } else if constexpr (!isa::kMultipliesAsTf32) {
+      add_apart<kInner, kWidth>(c, column, left, right);
     } else if (tf32) {
       for_each_pair<kInner, kWidth, kStack>(left, right, [&](int i, int at, auto a, auto b) {
         multiply_add(c[i].from(column + at), rounded(a), rounded(b));
       });
     } else {
-      add_split<kInner, kWidth>(c, column, left, right);
+      add_apart<kInner, kWidth>(c, column, left, right);
     }
   }
 
@@ -81,11 +83,12 @@ struct Multiplier {
     }
   }
 
-  /// Three TF32 products keep 21 bits of each term. But tensor cores round every sum towards zero,
-  /// an error that would grow with the sequence. So a call's terms are summed apart from c, and the
-  /// small ones apart from the large.
+  /// A matrix instruction rounds every sum, on NVIDIA's cards towards zero: an error that would
+  /// grow with the sequence. So a call's terms are summed apart from c. Where it multiplies as
+  /// TF32, three products keep 21 bits of each term, and the small ones are summed apart from the
+  /// large.
   template <int kInner, int kWidth, int kColumns, int kStack, class Left, class Right>
-  ANYATTN_DEVICE static void add_split(Accumulator<kColumns> (&c)[kStack], int column,
+  ANYATTN_DEVICE static void add_apart(Accumulator<kColumns> (&c)[kStack], int column,
                                        const Left& left, const Right& right) {
     constexpr int kAtOnce = 32;
     static_assert(kWidth % kAtOnce == 0);
@@ -94,10 +97,14 @@ struct Multiplier {
       Accumulator<kAtOnce> large[kStack] = {}, small[kStack] = {};
       const auto later = [&](int step, int j) { return right(step, first / 16 + j); };
       for_each_pair<kInner, kAtOnce, kStack>(left, later, [&](int i, int at, auto a, auto b) {
-        const auto most = nudged(a);
-        multiply_add(small[i].from(at), remainder(a, most), b);
-        multiply_add(large[i].from(at), most, b);
-        multiply_add(small[i].from(at), most, remainder(b, b));
+        if constexpr (isa::kMultipliesAsTf32) {
+          const auto most = nudged(a);
+          multiply_add(small[i].from(at), remainder(a, most), b);
+          multiply_add(large[i].from(at), most, b);
+          multiply_add(small[i].from(at), most, remainder(b, b));
+        } else {
+          multiply_add(large[i].from(at), a, b);
+        }
       });
 #pragma unroll
       for (int i = 0; i < kStack; ++i)

@@ -11,31 +11,32 @@
 
 namespace anyattn::tile {
 
-using isa::kDepth, isa::kHalves, isa::kRun, isa::PerColumn, isa::quad_lane;
+using isa::column_of, isa::quad_lane, isa::row_of;
+using isa::kDepth, isa::kHalves, isa::kRun, isa::PerColumn;
 
 inline constexpr int kWarpRows = 16;
 
 /// A number for each of a lane's rows.
 using PerRow = std::array<float, kHalves>;
 
-template <class T>
-ANYATTN_DEVICE std::array<T, kHalves> in_each_row(T x) {
+/// An array of f(half).
+template <class F>
+ANYATTN_DEVICE constexpr auto for_each_row(F f) {
   if constexpr (kHalves == 1) {
-    return {x};
+    return std::array{f(0)};
   } else {
-    return {x, x};
+    return std::array{f(0), f(1)};
   }
+}
+
+template <class T>
+ANYATTN_DEVICE constexpr std::array<T, kHalves> in_each_row(T x) {
+  return for_each_row([x](int) { return x; });
 }
 
 /// How far one of a lane's halves, or its n-th element in a row, lies from its first.
 ANYATTN_DEVICE constexpr int down(int half) { return kWarpRows / kHalves * half; }
 ANYATTN_DEVICE constexpr int across(int n) { return n / kRun * (4 * kRun) + n % kRun; }
-
-/// The row, within the warp's 16, of one of this lane's halves.
-ANYATTN_DEVICE int row_of(int half) { return isa::quad_index() + down(half); }
-
-/// The column of this lane's n-th element in a row.
-ANYATTN_DEVICE int column_of(int n) { return across(n) + kRun * quad_lane(); }
 
 /// How many of this lane's elements in a row lie left of `column`, which is not negative.
 ANYATTN_DEVICE int elements_before(int column) {
