@@ -1,7 +1,7 @@
 # Each target does its own set-up: a virtual environment in .venv, and incremental builds in build/.
 PYTHON ?= python3
 PYTEST_ARGS ?=
-EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards))
+EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards plans pages append))
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -36,7 +36,7 @@ endif
 # Python itself has no sanitizer, so their libraries go in first.
 test-emulated: build build/sanitized/build.ninja
 	$(BIN)/cmake --build build/sanitized --target _core
-	EMULATOR_BUILD=$(CURDIR)/build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	EMULATOR_BUILD=$(CURDIR)/build/sanitized ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(BIN)/python -m pytest -m emulated --capture=sys $(EMULATED_TESTS) $(PYTEST_ARGS)
 

@@ -220,8 +220,8 @@ class GeneralScores {
     const core::DropoutWords<> rows = kOfKeys ? work_.dropout.keys : work_.dropout.queries;
     const core::DropoutWords<> columns = kOfKeys ? work_.dropout.queries : work_.dropout.keys;
     const uint32_t first_row = rows_.begin, first_column = columns_of(block_).begin;
-    const auto mine =
-        tile::for_each_row([&](int half) { return rows[first_row + tile::row_of(half)]; });
+    const auto mine = tile::for_each_row<uint32_t>(
+        [&](int half) { return rows[first_row + tile::row_of(half)]; });
     const tile::PerColumn<kColumns> theirs([&](int i) { return columns[first_column + i]; });
     Mask<kColumns> kept{};
 #pragma unroll

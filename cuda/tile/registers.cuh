@@ -20,18 +20,18 @@ inline constexpr int kWarpRows = 16;
 using PerRow = std::array<float, kHalves>;
 
 /// An array of f(half).
-template <class F>
-ANYATTN_DEVICE constexpr auto for_each_row(F f) {
+template <class T = float, class F>
+ANYATTN_DEVICE std::array<T, kHalves> for_each_row(F f) {
   if constexpr (kHalves == 1) {
-    return std::array{f(0)};
+    return {f(0)};
   } else {
-    return std::array{f(0), f(1)};
+    return {f(0), f(1)};
   }
 }
 
 template <class T>
-ANYATTN_DEVICE constexpr std::array<T, kHalves> in_each_row(T x) {
-  return for_each_row([x](int) { return x; });
+ANYATTN_DEVICE std::array<T, kHalves> in_each_row(T x) {
+  return for_each_row<T>([x](int) { return x; });
 }
 
 /// How far one of a lane's halves, or its n-th element in a row, lies from its first.
