@@ -216,8 +216,10 @@ every_card = pytest.mark.parametrize(
 @every_card
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_every_case_fits_every_card(target, dtype):
+    memory = np.empty(8 * 2048 * 4 * 576, reference.DTYPES[dtype])  # once, or ASan takes minutes
+
     def check(dim, value_dim, passes=(False, True), batch=(8,), **options):
-        q, v = (np.empty((*batch, 2048, 4, x), reference.DTYPES[dtype]) for x in (dim, value_dim))
+        q, v = (np.ndarray((*batch, 2048, 4, x), memory.dtype, memory) for x in (dim, value_dim))
         for backward in passes:
             found = anyattn.explain(q, q, v, target=target, backward=backward, **options)
             assert 0 < found.shared_bytes <= 1024 * SHARED_KIB[target]
@@ -243,9 +245,10 @@ def test_every_case_fits_every_card(target, dtype):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.float8_e4m3fn])
 def test_float8_fits_every_card(target, dtype):
     paging = {"page_table": np.zeros((8, 3), int), "kv_lengths": 5}
+    memory = np.empty(8 * 2048 * 4 * 512, np.uint8)
     for dim, queries, options in itertools.product(range(4, 513, 4), (1, 300), ({}, paging)):
-        q = np.empty((8, queries, 4, dim), dtype)
-        k = np.empty((8, 2048, 4, dim), ml_dtypes.float8_e4m3fn)
+        q = np.ndarray((8, queries, 4, dim), dtype, memory)
+        k = np.ndarray((8, 2048, 4, dim), ml_dtypes.float8_e4m3fn, memory)
         found = anyattn.explain(q, k, k, target=target, v_descale=2.0, **options)
         assert 0 < found.shared_bytes <= 1024 * SHARED_KIB[target]
 
