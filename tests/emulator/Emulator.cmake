@@ -9,3 +9,9 @@ target_include_directories(anyattn_hip_api INTERFACE ${CMAKE_CURRENT_LIST_DIR})
 target_include_directories(anyattn_amd BEFORE PRIVATE ${CMAKE_CURRENT_LIST_DIR})
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 target_compile_options(anyattn_amd PRIVATE -O1 -march=native -w)
+if(ANYATTN_SANITIZE MATCHES undefined)
+  # The checks that bear on indices. With the rest, the kernels take nearly twice as long to build.
+  target_compile_options(anyattn_amd PRIVATE
+    -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
+    -fsanitize=alignment,bounds,shift,signed-integer-overflow,integer-divide-by-zero)
+endif()
