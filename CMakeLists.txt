@@ -67,7 +67,9 @@ if(cuda_archs)
 elseif(hip_archs AND NOT ANYATTN_EMULATOR)
   set(CMAKE_HIP_PLATFORM amd)
   set(CMAKE_HIP_ARCHITECTURES ${hip_archs})
+  anyattn_find_hip_compiler()
   enable_language(HIP)
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)  # ROCm is seldom on the loader's path
 endif()
 
 add_subdirectory(cpp)
@@ -77,7 +79,7 @@ if(cuda_archs OR hip_archs)
 endif()
 include(cmake/Package.cmake)
 
-if(SKBUILD OR ANYATTN_EMULATOR)  # a wheel is being built, or pytest's module
+if(SKBUILD OR ANYATTN_EMULATOR OR ANYATTN_CHECK_BINDINGS)  # for a wheel, pytest, or only to link
   add_subdirectory(bindings)
 endif()
 if(ANYATTN_TESTS)

@@ -28,7 +28,7 @@ test-rocm:
 else
 test-rocm: .venv/.installed
 	$(BIN)/cmake -S . -B build/rocm -G Ninja -C cmake/DebianRocm.cmake -DANYATTN_CUDA_ARCHS=none \
-	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a"
+	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a" -DANYATTN_CHECK_BINDINGS=ON
 	$(BIN)/cmake --build build/rocm
 	$(BIN)/python tools/check_rocm.py build/rocm
 endif

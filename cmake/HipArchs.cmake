@@ -16,6 +16,17 @@ function(_anyattn_present_hip_archs result)
   endif()
 endfunction()
 
+# CMake itself looks only at HIPCXX and along PATH, where it may find another Clang.
+function(anyattn_find_hip_compiler)
+  if(NOT CMAKE_HIP_COMPILER AND NOT DEFINED ENV{HIPCXX})
+    find_program(found clang++ PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES llvm/bin
+      NO_DEFAULT_PATH NO_CACHE)
+    if(found)
+      set(CMAKE_HIP_COMPILER ${found} PARENT_SCOPE)
+    endif()
+  endif()
+endfunction()
+
 # Sets `result` to the architectures and says why, or to nothing for any other build.
 function(anyattn_choose_hip_archs result)
   foreach(kind CUDA HIP)

@@ -25,6 +25,14 @@ print("flash_attn" in sys.modules)
     assert run(program) == ["False"]
 
 
+@pytest.mark.parametrize("library", ["libamdhip64.so", "libtorch_cuda.so"])
+def test_only_a_rocm_pytorch_is_loaded_before_the_extension(tmp_path, library):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/lib" / library).touch()
+    (tmp_path / "torch/__init__.py").write_text("import sys; print('anyattn._core' in sys.modules)")
+    assert run("import anyattn", tmp_path) == (["False"] if "amd" in library else [])
+
+
 def test_an_unmodified_programs_imports():
     program = """
 import anyattn

@@ -102,15 +102,18 @@ def test_as_pytorchs_flash_back_end(torch_backend, installed, kernels_run):
     assert len(kernels_run) == 2
 
 
-def test_the_operators_keep_dropouts_mask(torch_backend, installed):
+@pytest.mark.parametrize("hip", [None, "6.4"])
+def test_the_operators_keep_dropouts_mask(torch_backend, installed, monkeypatch, hip):
+    monkeypatch.setattr(torch.version, "hip", hip)
     given = randn(torch_backend, *[(70, 2, 32)] * 3)
     offsets = torch.tensor([0, 30, 70], dtype=torch.int32, device=torch_backend.device)
-    out, lse, state, *_ = aten._flash_attention_forward(
+    out, lse, state, other, _ = aten._flash_attention_forward(
         *given, offsets, offsets, 40, 40, 0.3, True, False, window_size_left=9, window_size_right=0
     )
+    assert (state.shape, state.dtype) == (((), torch.int64) if hip else ((2,), torch.uint64))
     wanted, wanted_lse = anyattn.attention(
         *given, cu_seqlens_q=offsets, cu_seqlens_k=offsets, window=(9, 0), dropout=0.3,
-        seed=state.view(torch.int64), return_lse=True,
+        seed=torch.stack((state, other)) if hip else state.view(torch.int64), return_lse=True,
     )  # fmt: skip
     torch.testing.assert_close(lse, wanted_lse)
     assert_same(out, wanted, given)

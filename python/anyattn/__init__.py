@@ -1,5 +1,6 @@
 """Exact, memory-efficient attention for PyTorch, JAX, CuPy and NumPy."""
 
+from . import _hip  # noqa: F401  # isort: skip
 from . import compat, distributed
 from ._api import Gradients, attention, attention_backward, explain, triangle_attention
 from ._core import Plan, UnsupportedError

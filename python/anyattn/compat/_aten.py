@@ -78,6 +78,8 @@ def _forward(
         options["seed"] = fresh_seed(query.device)
     out, lse = attention(query, key, value, return_lse=True, **options)
     state = options["seed"] if dropout_p else query.new_empty(2, dtype=torch.int64)
+    if torch.version.hip:  # whose operators declare the state as two scalars
+        return out, lse, state[0].clone(), state[1].clone(), query.new_empty(0)
     unused = query.new_empty((), dtype=torch.uint64)
     return out, lse, state.view(torch.uint64), unused, query.new_empty(0)
 
@@ -95,7 +97,10 @@ def _backward(
         cum_seq_q = cum_seq_k = None
     options = _options(cum_seq_q, cum_seq_k, dropout_p, is_causal, **others)
     if dropout_p:
-        options["seed"] = rng_state.view(torch.int64)
+        in_two = rng_state.dim() == 0
+        options["seed"] = (
+            torch.stack((rng_state, unused)) if in_two else rng_state.view(torch.int64)
+        )
     return attention_backward(grad_out, query, key, value, out, logsumexp, **options)[:3]
 
 
