@@ -177,8 +177,9 @@ void malformed_tensors_are_refused() {
 
 void a_device_without_kernels_is_named() {
   Call call;
-  call.x.tensor.device = call.out.tensor.device = {kDLROCM, 1};
-  check_throws<UnsupportedError>("rocm:1", [&] { plan(call.forward); });
+  const bool for_amd = !build_info().hip_compiler.empty();  // a build has one vendor's kernels
+  call.x.tensor.device = call.out.tensor.device = {for_amd ? kDLCUDA : kDLROCM, 1};
+  check_throws<UnsupportedError>(for_amd ? "cuda:1" : "rocm:1", [&] { plan(call.forward); });
 }
 
 void cancel_is_polled_on_the_calling_thread() {
