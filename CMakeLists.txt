@@ -36,9 +36,9 @@ endif()
 anyattn_find_dlpack(dlpack_dir)
 find_package(Threads REQUIRED)
 
-if(ANYATTN_SANITIZE)
+if(ANYATTN_SANITIZE)  # whose checks make -O3 take minutes
   add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${ANYATTN_SANITIZE};-fno-sanitize-recover=all;-g1>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${ANYATTN_SANITIZE};-fno-sanitize-recover=all;-g1;-O1>")
   add_link_options(-fsanitize=${ANYATTN_SANITIZE})
 endif()
 

@@ -7,8 +7,9 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh' '*.hip')
 
-.PHONY: demo test test-python test-cpp test-package test-compiled test-rocm test-emulated build lint format clean
-.NOTPARALLEL:
+.PHONY: demo test test-python test-cpp test-package test-compiled test-rocm test-emulated
+.PHONY: build sanitized lint format clean
+unexport MAKEFLAGS  # -j runs targets side by side; each build has its own job pool
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -28,20 +29,18 @@ test-rocm:
 else
 test-rocm: .venv/.installed
 	$(BIN)/cmake -S . -B build/rocm -G Ninja -C cmake/DebianRocm.cmake -DANYATTN_CUDA_ARCHS=none \
-	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a" -DANYATTN_CHECK_BINDINGS=ON
+	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a" -DANYATTN_CHECK_BINDINGS=ON -DCMAKE_BUILD_TYPE=None
 	$(BIN)/cmake --build build/rocm
 	$(BIN)/python tools/check_rocm.py build/rocm
 endif
 
 # Python itself has no sanitizer, so their libraries go in first.
-test-emulated: build build/sanitized/build.ninja
-	$(BIN)/cmake --build build/sanitized --target _core
+test-emulated: build sanitized
 	EMULATOR_BUILD=$(CURDIR)/build/sanitized ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(BIN)/python -m pytest -m emulated --capture=sys $(EMULATED_TESTS) $(PYTEST_ARGS)
 
-test-cpp: build/sanitized/build.ninja
-	$(BIN)/cmake --build build/sanitized
+test-cpp: sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure
 
 test-package: build
@@ -57,6 +56,9 @@ build: .venv/.installed
 	@$(BIN)/python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir=build/python -e . \
 	  >build/python.log 2>&1 || { tail -n 60 build/python.log; exit 1; }
 	@grep -E -- '-- anyattn:|warning' build/python.log || true
+
+sanitized: build/sanitized/build.ninja
+	$(BIN)/cmake --build build/sanitized
 
 build/sanitized/build.ninja: | .venv/.installed
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DANYATTN_TESTS=ON -DANYATTN_EMULATOR=ON \
@@ -77,7 +79,7 @@ format: .venv/.installed
 .venv/.installed: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=23.1'
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
 clean:

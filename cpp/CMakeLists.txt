@@ -55,9 +55,9 @@ function(anyattn_add_cpu_kernels isa target)
   anyattn_add_objects(anyattn_${isa} cpu/kernels.cpp)
   target_compile_definitions(anyattn_${isa} PRIVATE
     ANYATTN_ISA=${isa} ANYATTN_TARGET=${target} ANYATTN_LIST=${isa}_kernels)
-  target_compile_options(anyattn_${isa} PRIVATE -O3 -ffp-contract=fast -Wno-psabi ${ARGN})
-  if(ANYATTN_SANITIZE)  # whose checks make -O3 take minutes
-    target_compile_options(anyattn_${isa} PRIVATE -O1)
+  target_compile_options(anyattn_${isa} PRIVATE -ffp-contract=fast -Wno-psabi ${ARGN})
+  if(NOT ANYATTN_SANITIZE)
+    target_compile_options(anyattn_${isa} PRIVATE -O3)
   endif()
 endfunction()
 
