@@ -46,7 +46,7 @@ def kernel_faults(arch: str, kernel: str, facts: dict[str, int], code: str) -> I
     if (lds := facts["group_segment_fixed_size"]) > (0 if sweep else LDS_BYTES):
         yield f"has {lds} bytes of static LDS"
     # Not by its size: scalars that spill into vector registers leave a few unused bytes.
-    in_scratch = re.search(r"\b(scratch|buffer)_(load|store)", code)
+    in_scratch = re.search(r"\b(scratch|buffer)_(load|store)|src_private_base", code)
     if in_scratch and (not sweep or int(sweep[2]) <= WIDEST_MAIN_HEAD):
         yield f"uses {facts['private_segment_fixed_size']} bytes of scratch"
     if not sweep:
