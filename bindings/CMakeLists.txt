@@ -5,7 +5,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 anyattn_find_xla_ffi(xla_dir jaxlib_version)
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN anyattn module.cpp xla.cpp)
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN anyattn module.cpp xla.cpp)
 target_link_libraries(_core PRIVATE anyattn_objects)
 target_include_directories(_core PRIVATE ../cpp/include)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack_dir} ${xla_dir})

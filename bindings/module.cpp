@@ -7,81 +7,19 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <chrono>
 #include <exception>
 
 #include "anyattn/anyattn.h"
+#include "arguments.h"
 #include "call.h"
+#include "eager.h"
 #include "tensor.h"
 #include "xla.h"
 
 namespace anyattn::bindings {
 namespace {
 
-namespace nb = nanobind;
 using namespace nb::literals;
-
-/// A call's tensors and options, by name.
-class Arguments {
- public:
-  explicit Arguments(nb::dict values) : values_(std::move(values)) {}
-
-  template <class T>
-  std::optional<T> get(const char* name) const {
-    const nb::handle value = find(name);
-    return value ? std::optional(nb::cast<T>(value)) : std::nullopt;
-  }
-
-  const DLTensor* tensor(const char* name) const {
-    const nb::handle value = find(name);
-    return value && nb::isinstance<Tensor>(value) ? nb::cast<const Tensor&>(value).get() : nullptr;
-  }
-
- private:
-  nb::handle find(const char* name) const { return PyDict_GetItemString(values_.ptr(), name); }
-
-  nb::dict values_;
-};
-
-/// Lets Ctrl-C stop a long CPU call. Taking the GIL can be slow, so it is done seldom.
-class SignalPoll {
- public:
-  bool operator()() {
-    const auto now = Clock::now();
-    if (now < due_) return false;
-    due_ = now + kPeriod;
-    const nb::gil_scoped_acquire gil;
-    return PyErr_CheckSignals() != 0;
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kPeriod{100};
-
-  Clock::time_point due_ = Clock::now() + kPeriod;
-};
-
-/// Calls run(context) without the GIL.
-template <class Run>
-void in_context(const Tensor* workspace, uintptr_t stream, Run run) {
-  const Context context{
-      .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
-      .workspace = workspace != nullptr ? workspace->data() : nullptr,
-      .cancel = SignalPoll()};
-  try {
-    const nb::gil_scoped_release released;
-    run(context);
-  } catch (const Cancelled&) {
-    throw nb::python_error();  // what the signal's handler raised
-  }
-}
-
-void run_plan(const Plan& planned, const nb::dict& values, const Tensor* workspace,
-              uintptr_t stream) {
-  with_call(Arguments(values), [&](const auto& call) {
-    in_context(workspace, stream, [&](const Context& context) { run(planned, call, context); });
-  });
-}
 
 /// Each is an out, its lse, and whether they are stacked.
 using Parts = std::vector<std::tuple<const Tensor*, const Tensor*, bool>>;
@@ -93,24 +31,11 @@ std::vector<Partial> to_partials(const Parts& parts) {
   return partials;
 }
 
-nb::tuple to_tuple(const Layout& layout) {
-  return nb::make_tuple(layout.shape, layout.strides, name_of(layout.dtype));
-}
-
-nb::dict to_dict(const OutputLayouts& layouts) {
+template <class Layouts>
+nb::dict to_dict(Layouts layouts) {
   nb::dict named;
-  named["out"] = to_tuple(layouts.out);
-  named["lse"] = to_tuple(layouts.lse);
-  return named;
-}
-
-nb::dict to_dict(const GradientLayouts& layouts) {
-  nb::dict named;
-  named["dq"] = to_tuple(layouts.dq);
-  named["dk"] = to_tuple(layouts.dk);
-  named["dv"] = to_tuple(layouts.dv);
-  if (layouts.dbias) named["dbias"] = to_tuple(*layouts.dbias);
-  if (layouts.dsinks) named["dsinks"] = to_tuple(*layouts.dsinks);
+  for_each_layout(std::move(layouts),
+                  [&](const char* name, const Layout& layout) { named[name] = to_tuple(layout); });
   return named;
 }
 
@@ -137,8 +62,7 @@ void bind_calls(nb::module_& module) {
              new (self) Tensor({dtype_named(dtype), std::move(shape), std::move(strides)},
                                {static_cast<DLDeviceType>(device.first), device.second});
            })
-      .def("swap_heads", &Tensor::swap_heads)
-      .def_prop_ro("writable", &Tensor::writable)
+      .def("require_writable", &Tensor::require_writable)
       .def_prop_ro("dtype", [](const Tensor& self) { return name_of(self.get()->dtype); })
       .def_prop_ro("device", [](const Tensor& self) {
         return std::pair<int, int>(self.get()->device.device_type, self.get()->device.device_id);
@@ -166,7 +90,8 @@ void bind_calls(nb::module_& module) {
         return with_call(Arguments(values), [&](const auto& call) { return plan(call, target); });
       },
       "arguments"_a, "target"_a = "");
-  module.def("run", run_plan, "plan"_a, "arguments"_a, "workspace"_a.none(), "stream"_a);
+  module.def("launch", launch, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
 }
 
 void bind_inference(nb::module_& module) {

@@ -1,4 +1,4 @@
-// A DLTensor as Python holds it: borrowed from a DLPack capsule, or a layout with no memory.
+// A DLTensor as Python holds it: borrowed from an array, or a layout with no memory.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -25,6 +25,7 @@ inline constexpr std::array<std::pair<std::string_view, uint8_t>, 5> kTypeCodes 
      {"uint", kDLUInt},
      {"complex", kDLComplex}}};
 
+inline constexpr DLDataType kBytes{kDLUInt, 8, 1};
 inline constexpr std::string_view kFloat8Name = "float8_e4m3fn";
 
 /// From a name such as "bfloat16". One that DLPack lacks gives a type that validation refuses.
@@ -46,18 +47,36 @@ inline std::string name_of(DLDataType dtype) {
   return "unknown";
 }
 
+/// Takes an array through DLPack's C exchange table, which its framework may offer as a capsule.
+/// It is empty if that fails, and `__dlpack__` may then say why.
+inline std::optional<DLTensor> borrow([[maybe_unused]] nanobind::handle table,
+                                      [[maybe_unused]] nanobind::handle array) {
+#if DLPACK_MINOR_VERSION >= 3
+  if (table.is_none()) return {};
+  const auto* functions = static_cast<const DLPackExchangeAPI*>(
+      PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+  DLTensor tensor;
+  if (functions != nullptr && functions->header.version.major == DLPACK_MAJOR_VERSION &&
+      functions->dltensor_from_py_object_no_sync != nullptr &&
+      functions->dltensor_from_py_object_no_sync(array.ptr(), &tensor) == 0)
+    return tensor;
+  PyErr_Clear();
+#endif
+  return {};
+}
+
 class Tensor {
  public:
   /// The capsule stays unconsumed, so it frees the export. `dtype` overrides the exported one,
   /// for types that a framework will only export as integers.
   Tensor(nanobind::capsule capsule, std::optional<std::string_view> dtype)
-      : capsule_(std::move(capsule)) {
-    if (PyCapsule_IsValid(capsule_.ptr(), "dltensor") != 0) {
-      borrowed_ = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule_.ptr(), "dltensor"))
-                      ->dl_tensor;
+      : owner_(std::move(capsule)) {
+    if (PyCapsule_IsValid(owner_.ptr(), "dltensor") != 0) {
+      borrowed_ =
+          static_cast<DLManagedTensor*>(PyCapsule_GetPointer(owner_.ptr(), "dltensor"))->dl_tensor;
     } else {
       const auto* managed = static_cast<DLManagedTensorVersioned*>(
-          PyCapsule_GetPointer(capsule_.ptr(), "dltensor_versioned"));
+          PyCapsule_GetPointer(owner_.ptr(), "dltensor_versioned"));
       if (managed == nullptr) throw nanobind::python_error();
       if (managed->version.major != DLPACK_MAJOR_VERSION) throw TypeError("it is not DLPack 1");
       borrowed_ = managed->dl_tensor;
@@ -66,6 +85,16 @@ class Tensor {
     }
     if (dtype) borrowed_.dtype = dtype_named(*dtype);
     restore_negative_strides();
+  }
+
+  /// `owner` keeps what `borrowed` points to.
+  Tensor(const DLTensor& borrowed, nanobind::handle owner)
+      : owner_(nanobind::borrow(owner)), borrowed_(borrowed) {}
+
+  /// A view of one that Python holds.
+  explicit Tensor(const nanobind::object& held)
+      : Tensor(*nanobind::cast<const Tensor&>(held).get(), held) {
+    writable_ = nanobind::cast<const Tensor&>(held).writable_;
   }
 
   /// With no strides it is row-major.
@@ -81,9 +110,15 @@ class Tensor {
   Tensor& operator=(const Tensor&) = delete;
 
   [[nodiscard]] const DLTensor* get() const { return &borrowed_; }
-  [[nodiscard]] bool writable() const { return writable_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }  ///< If it was made from one
   [[nodiscard]] void* data() const {
     return static_cast<char*>(borrowed_.data) + borrowed_.byte_offset;
+  }
+
+  void require_writable(std::string_view name) const {
+    if (writable_) return;
+    throw ValueError("attention: " + std::string(name) +
+                     " is read-only; it must be a writable array.");
   }
 
   /// From [*batch, heads, tokens, dim], for a fraction of what a framework's view costs.
@@ -110,7 +145,7 @@ class Tensor {
     borrowed_.strides = layout_.strides.data();
   }
 
-  nanobind::object capsule_;
+  nanobind::object owner_;
   Layout layout_;
   DLTensor borrowed_{};
   bool writable_ = true;

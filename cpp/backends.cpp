@@ -89,8 +89,13 @@ std::span<const Kernel> kernel_table() {
                portable::common_bf16(), portable::common_fp16(), portable::float32()});
     }
 #endif
-#ifdef ANYATTN_WITH_AVX
+#ifdef ANYATTN_WITH_AMX
+    add(cpu::amx_kernels);
+#endif
+#ifdef ANYATTN_WITH_AVX512
     add(cpu::avx512_kernels);
+#endif
+#ifdef ANYATTN_WITH_AVX2
     add(cpu::avx2_kernels);
 #endif
     add(cpu::baseline_kernels);

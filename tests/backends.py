@@ -70,6 +70,10 @@ class Backend:
     is_emulated = False
 
     @property
+    def has_matrix_units(self):
+        return self.on_gpu
+
+    @property
     def dtypes(self):
         return (
             ["bfloat16", "float16", "float32"]
@@ -131,6 +135,13 @@ class Backend:
         reference.assert_matches(out, lse, q, k, v, **options)
         reference.assert_gradients_match(gradients, dout, q, k, v, dlse=dlse, **options)
         return out, lse, *gradients
+
+
+class Tiles(Backend):
+    """NumPy, in the one type that AMX multiplies."""
+
+    dtypes = ("bfloat16",)
+    has_matrix_units = True
 
 
 class Torch(Backend):
@@ -215,6 +226,7 @@ class Emulated(Backend):
 
 _MAKERS = {
     "numpy": Backend,
+    "tiles": Tiles,
     "torch-cpu": lambda: Torch("cpu"),
     "jax-cpu": lambda: Jax("cpu"),
     "torch-cuda": lambda: Torch("cuda"),

@@ -22,7 +22,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # The CPU kernels of each instruction set, and the GPU's: what a test of the kernels should cover.
-KERNELS = ["avx512", "avx2", "baseline", "torch-cuda"]
+KERNELS = ["amx", "avx512", "avx2", "baseline", "torch-cuda"]
 
 
 def pytest_addoption(parser):
@@ -38,7 +38,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _params(*names, emulable=False):
     if emulable and emulation.BUILD:
-        return [pytest.param(card, marks=pytest.mark.emulated) for card in emulation.CARDS]
+        emulated = [*emulation.CARDS, *(["amx"] if "amx" in names else [])]
+        return [pytest.param(name, marks=pytest.mark.emulated) for name in emulated]
     return [pytest.param(n, marks=[pytest.mark.gpu] * (n in backends.GPU)) for n in names]
 
 
@@ -77,16 +78,16 @@ def kernels(request, monkeypatch):
     monkeypatch.setenv("ANYATTN_TARGET", request.param)
     if anyattn.explain(*[np.zeros((1, 1, 1))] * 3).target != request.param:
         pytest.skip(f"this CPU has no {request.param}")
-    return _backend(request, "numpy")
+    return _backend(request, "tiles" if request.param == "amx" else "numpy")
 
 
 @pytest.fixture
 def kernels_run(monkeypatch):
-    """Lists the kernels that eager calls run, to show that a drop-in reached anyattn."""
+    """Lists the eager calls that reach the kernels, as the names of their options and results."""
     from anyattn import _core
 
-    seen, run = [], _core.run
-    monkeypatch.setattr(_core, "run", lambda *x: seen.append(x[0].kernel) or run(*x))
+    seen, launch = [], _core.launch
+    monkeypatch.setattr(_core, "launch", lambda *x: seen.append({*x[2], *x[3]}) or launch(*x))
     return seen
 
 

@@ -181,7 +181,7 @@ def test_nan_reaches_only_its_own_row(kernels):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_value_passes_through(kernels, dtype):
     v = np.arange(2**16, dtype=np.uint16).view(reference.DTYPES[dtype]).reshape(-1, 1, 1, 64)
-    if kernels.on_gpu:  # whose tensor cores may flush bfloat16's subnormals
+    if kernels.has_matrix_units:  # which may flush bfloat16's subnormals
         v = np.where(np.abs(v.astype(np.float32)) < 2e-38, 0, v).astype(v.dtype)
     q = randn(v.shape, dtype)
     out, _ = kernels.attention(q, q, v, scale=0)

@@ -57,7 +57,7 @@ def test_each_option(backend, name):
 )
 @pytest.mark.parametrize("name", [*OPTIONS, "all"])
 def test_each_kernel(kernels, name, dim, value_dim):
-    dtype = kernels.dtypes[dim % 64 == 0 and name in ("bias", "all")]
+    dtype = kernels.dtypes[:2][-1 if dim % 64 == 0 and name in ("bias", "all") else 0]
     sizes = dtype, (), 2, 277, 408
     options = every_option(*sizes) if name == "all" else each_option(*sizes)[name]
     kernels.check_both(

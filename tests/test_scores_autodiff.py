@@ -50,17 +50,15 @@ SUBSETS = [(0, 1, 2, 3, 4), (3,), (4,), (0, 1, 2), (2, 3)]
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("wanted", SUBSETS, ids=str)
-def test_torch_computes_only_what_is_asked_for(torch_backend, wanted, compiled, monkeypatch):
+def test_torch_computes_only_what_is_asked_for(torch_backend, wanted, compiled, kernels_run):
     given = five(torch_backend.dtype)
     _, gradients = expected(torch_backend, given, dropout=0.2, seed=3)
     leaves = [torch_backend.put(x).requires_grad_(i in wanted) for i, x in enumerate(given)]
     torch.compiler.reset()
     function = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
     out = function(*leaves, dropout=0.2, seed=3)
-    runs, run = [], anyattn._core.run
-    monkeypatch.setattr(anyattn._core, "run", lambda *x: (runs.append(x[1]), run(*x)))
     out.backward(torch_backend.put(arriving(given[0], given[2])))
-    assert [n for n in NAMES if f"d{n}" in runs[0]] == [NAMES[i] for i in wanted]
+    assert [n for n in NAMES if f"d{n}" in kernels_run[-1]] == [NAMES[i] for i in wanted]
     assert_alike(
         [torch_backend.get(leaves[i].grad) for i in wanted], [gradients[i] for i in wanted]
     )

@@ -77,20 +77,14 @@ def test_autocast(torch_backend):
         )
 
 
-def test_use_deterministic_algorithms_reaches_the_kernels(torch_backend, monkeypatch):
-    asked, run = [], anyattn._core.run
-    monkeypatch.setattr(
-        anyattn._core,
-        "run",
-        lambda p, x, *rest: (asked.append(x.get("deterministic")), run(p, x, *rest)),
-    )
+def test_use_deterministic_algorithms_reaches_the_kernels(torch_backend, kernels_run):
     out = causal(*leaves(torch_backend, 8))
     torch.use_deterministic_algorithms(True)
     try:
         out.sum().backward()
     finally:
         torch.use_deterministic_algorithms(False)
-    assert asked == [None, True]
+    assert ["deterministic" in names for names in kernels_run] == [False, True]
 
 
 @pytest.mark.parametrize("packed", [False, True])

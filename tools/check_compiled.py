@@ -99,14 +99,14 @@ def faults_of(binary: Path) -> list[str]:
         report = Path(f"{binary}.ptxas").read_text()
         sass = run("c++filt", text=run("cuobjdump", "-sass", binary))
         return [*report_faults(report), *sass_faults(sass)]
-    isa = re.findall(r"anyattn_(avx\w+)\.dir", str(binary))[0]
+    isa = re.findall(r"anyattn_(a\w+)\.dir", str(binary))[0]
     return list(symbol_faults(run("nm", "--demangle", "--defined-only", binary), isa))
 
 
 def main(build: Path) -> int:
     if not any(build.rglob("anyattn_baseline.dir/**/*.o")):
         raise SystemExit(f"{build} holds no build of anyattn.")
-    binaries = sorted([*build.rglob("*.cu.o"), *build.rglob("anyattn_avx*.dir/**/*.o")])
+    binaries = sorted([*build.rglob("*.cu.o"), *build.rglob("anyattn_a[vm]x*.dir/**/*.o")])
     failed = False
     for binary in binaries:
         faults = faults_of(binary)

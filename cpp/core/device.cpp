@@ -26,6 +26,7 @@ constexpr std::array kModels = {
     Model{kBaseline, "a CPU", 1, 0, 0},
     Model{kAvx2, "a CPU with AVX2", 1, 0, 0},
     Model{kAvx512, "a CPU with AVX-512", 1, 0, 0},
+    Model{kAmx, "a CPU with AMX", 1, 0, 0},
     Model{kAmpere, "an A100", 108, 163 * kKiB, 40 * kMiB},
     Model{kAmpere, "an A100 held to 64 KiB", 108, 64 * kKiB, 40 * kMiB, "-64k"},
     Model{{Platform::kCuda, 86}, "an RTX 3090", 82, 99 * kKiB, 6 * kMiB},
@@ -47,6 +48,7 @@ std::string name_of(Target target) {
   if (target.platform == Platform::kCuda) return "sm" + std::to_string(target.level);
   if (target.platform == Platform::kRocm) return join("gfx", std::hex, target.level);
   if (target == kBaseline) return "baseline";
+  if (target == kAmx) return "amx";
   return target == kAvx2 ? "avx2" : "avx512";
 }
 

@@ -22,6 +22,7 @@ struct Target {
 inline constexpr Target kBaseline{Platform::kCpu, 0};
 inline constexpr Target kAvx2{Platform::kCpu, 1};
 inline constexpr Target kAvx512{Platform::kCpu, 2};
+inline constexpr Target kAmx{Platform::kCpu, 3};  ///< AVX-512, and tiles of bfloat16
 inline constexpr Target kHopper{Platform::kCuda, 90, true};
 inline constexpr Target kAmpere{Platform::kCuda, 80};
 

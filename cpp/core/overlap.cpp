@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 namespace anyattn::core {
@@ -14,22 +15,30 @@ struct Run {
   int64_t steps;
 };
 
-/// Appends a tensor's axes and its elements' own bytes. Returns its lowest byte, relative to data.
-int64_t add_runs(const Tensor& tensor, std::vector<Run>& runs) {
-  int64_t lowest = 0;
+/// Appends a tensor's axes and its elements' own bytes.
+void add_runs(const Tensor& tensor, std::vector<Run>& runs) {
+  runs.reserve(runs.size() + tensor.rank() + 1);
   runs.push_back({1, tensor.element_bytes() - 1});
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    const Run run{tensor.stride(axis) * tensor.element_bytes(), tensor.size(axis) - 1};
-    if (run.steps > 0) runs.push_back({std::abs(run.stride), run.steps});
-    lowest += std::min<int64_t>(run.stride, 0) * run.steps;
+    const Run run{std::abs(tensor.stride(axis)) * tensor.element_bytes(), tensor.size(axis) - 1};
+    if (run.steps > 0) runs.push_back(run);
   }
-  return lowest;
 }
 
 int64_t length_of(std::span<const Run> runs) {
   int64_t length = 0;
   for (const Run& run : runs) length += run.stride * run.steps;
   return length;
+}
+
+/// The addresses of a tensor's lowest byte and of its highest.
+std::pair<uintptr_t, uintptr_t> hull_of(const Tensor& tensor) {
+  auto low = reinterpret_cast<uintptr_t>(tensor.data()), high = low + tensor.element_bytes() - 1;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t reach = tensor.stride(axis) * tensor.element_bytes() * (tensor.size(axis) - 1);
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
 }
 
 /// Whether steps along `runs`, longest stride first, can add up to `distance`. Yes if the search
@@ -63,16 +72,13 @@ bool may_overlap_itself(const Tensor& tensor) {
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   if (a.data() == nullptr || b.data() == nullptr) return false;
+  const auto [a_low, a_high] = hull_of(a);
+  const auto [b_low, b_high] = hull_of(b);
+  if (a_high < b_low || b_high < a_low) return false;
+
   // A shared byte is some steps up from a's lowest byte, and some steps down from b's highest.
   std::vector<Run> runs;
-  runs.reserve(a.rank() + b.rank() + 2);
-  int64_t distance = add_runs(b, runs);
-  distance += length_of(runs);
-  distance -= add_runs(a, runs);
-  distance = static_cast<int64_t>(reinterpret_cast<uintptr_t>(b.data()) -
-                                  reinterpret_cast<uintptr_t>(a.data()) + distance);
-  if (distance < 0 || distance > length_of(runs)) return false;
-
+  add_runs(a, runs), add_runs(b, runs);
   std::ranges::sort(runs, std::greater{}, &Run::stride);
   std::vector<Run> merged;
   for (const Run& run : runs) {
@@ -83,7 +89,7 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
     }
   }
   int budget = 100'000;
-  return reaches(merged, distance, budget);
+  return reaches(merged, static_cast<int64_t>(b_high - a_low), budget);
 }
 
 }  // namespace anyattn::core

@@ -229,13 +229,16 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
                     kernel.float8, kernel.strip, kernel.max_dim, kernel.max_value_dim);
   };
   const Kernel* best = nullptr;
+  const DType dtype = computed_as(p.q.dtype);
   for (const Kernel& kernel : table) {
+    // The quick tests come first: a small call would otherwise spend much of its time here.
+    if (kernel.dtype != dtype || (best != nullptr && kind(kernel) != kind(*best))) continue;
     if (find_obstacle(kernel, p, device) != Obstacle::kNone) continue;
     if (kernel.strip > 0 && !suits_strips(workload)) continue;
     if (kernel.needs_values_in_keys && !workload.loops.empty()) continue;  // they might part
     if (best == nullptr) {
       if (!kernel.adds_dq || should_add_dq(workload, kernel)) best = &kernel;
-    } else if (kind(kernel) == kind(*best) && (p.num_splits == 0 || kernel.decodes) &&
+    } else if ((p.num_splits == 0 || kernel.decodes) &&
                estimate_time(kernel, p, device) < estimate_time(*best, p, device)) {
       best = &kernel;
     }

@@ -13,6 +13,16 @@ constexpr uint8_t kFloat8Code = 10;  // kDLFloat8_e4m3fn, which DLPack 1.0 does 
 /// Far beyond any memory, and with room in 64 bits for element sizes and padding.
 constexpr double kMaxElements = 0x1p52;
 
+std::optional<DType> from_dlpack(DLDataType given) {
+  for (const DType known :
+       {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64, DType::kFloat8,
+        DType::kInt32, DType::kInt64, DType::kUInt32, DType::kBool}) {
+    const DLDataType type = to_dlpack(known);
+    if (type.code == given.code && type.bits == given.bits && given.lanes == 1) return known;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, Shape shape) {
@@ -72,14 +82,13 @@ Tensor::Tensor(const char* name, const DLTensor* tensor) : name_(name), tensor_(
     reach += std::abs(static_cast<double>(stride(axis))) * static_cast<double>(size(axis) - 1);
   }
   require(reach <= kMaxElements, name, "'s strides span more than 2^52 elements.");
+  dtype_ = from_dlpack(tensor->dtype);
 }
 
-int64_t Tensor::stride(int axis) const {
-  if (empty_ || axis < -rank() || size(axis) == 1) return 0;
-  if (tensor_->strides != nullptr) return tensor_->strides[index(axis)];
-  int64_t row_major = 1;
-  for (int inner = index(axis) + 1; inner < rank(); ++inner) row_major *= size(inner);
-  return row_major;
+int64_t Tensor::row_major_stride(int axis) const {
+  int64_t elements = 1;
+  for (int inner = index(axis) + 1; inner < rank(); ++inner) elements *= size(inner);
+  return elements;
 }
 
 bool Tensor::broadcasts_to(std::span<const int64_t> sizes) const {
@@ -91,16 +100,6 @@ bool Tensor::broadcasts_to(std::span<const int64_t> sizes) const {
 std::byte* Tensor::data() const {
   if (tensor_->data == nullptr || empty_) return nullptr;
   return static_cast<std::byte*>(tensor_->data) + tensor_->byte_offset;
-}
-
-std::optional<DType> Tensor::dtype() const {
-  for (const DType known :
-       {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64, DType::kFloat8,
-        DType::kInt32, DType::kInt64, DType::kUInt32, DType::kBool}) {
-    const DLDataType type = to_dlpack(known), mine = tensor_->dtype;
-    if (type.code == mine.code && type.bits == mine.bits && mine.lanes == 1) return known;
-  }
-  return std::nullopt;
 }
 
 DLDevice Tensor::device() const {

@@ -42,7 +42,10 @@ class Tensor {
   /// A negative axis counts from the end.
   [[nodiscard]] int64_t size(int axis) const { return tensor_->shape[index(axis)]; }
   /// 0 if there is nowhere to step to: the axis has size 1 or is missing, or the tensor is empty.
-  [[nodiscard]] int64_t stride(int axis) const;
+  [[nodiscard]] int64_t stride(int axis) const {
+    if (empty_ || axis < -rank() || size(axis) == 1) return 0;
+    return tensor_->strides != nullptr ? tensor_->strides[index(axis)] : row_major_stride(axis);
+  }
 
   /// As in NumPy.
   [[nodiscard]] bool broadcasts_to(std::span<const int64_t> sizes) const;
@@ -50,7 +53,7 @@ class Tensor {
   /// Null if the tensor has no memory yet.
   [[nodiscard]] std::byte* data() const;
   /// Empty for a type that the library does not know.
-  [[nodiscard]] std::optional<DType> dtype() const;
+  [[nodiscard]] std::optional<DType> dtype() const { return dtype_; }
   [[nodiscard]] TypeName type_name() const { return {tensor_->dtype}; }
   [[nodiscard]] int64_t element_bytes() const { return (tensor_->dtype.bits + 7) / 8; }
   /// Pinned host memory counts as the CPU's, and managed memory as its GPU's.
@@ -58,9 +61,11 @@ class Tensor {
 
  private:
   [[nodiscard]] int index(int axis) const { return axis < 0 ? rank() + axis : axis; }
+  [[nodiscard]] int64_t row_major_stride(int axis) const;
 
   const char* name_;
   const DLTensor* tensor_;
+  std::optional<DType> dtype_;
   bool empty_ = false;
 };
 

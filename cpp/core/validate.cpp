@@ -13,12 +13,15 @@ namespace {
 /// A cap beyond this is held to it, so that a score over the cap stays within float32's range.
 constexpr double kLargestSoftcap = 0x1p100;
 
+constexpr size_t kUsualTensors = 12;
+
 enum class Access : uint8_t { kRead, kWrite };
 
 /// Checks each further tensor of a call as it is added, and turns the whole into a workload.
 class Builder {
  public:
   Builder(const Inputs& in, Pass pass) : in_(in), workload_{.device = in.q.device()} {
+    bound_.reserve(kUsualTensors);
     for (const int64_t size : in.batch) axes_.push_back({.size = size});
     Problem& p = workload_.problem;
     p.pass = pass;

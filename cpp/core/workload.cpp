@@ -6,14 +6,6 @@
 #include "core/folding.h"
 
 namespace anyattn::core {
-namespace {
-
-Problem without_addresses(Problem problem) {
-  for (const auto operand : kOperands) (problem.*operand).data = nullptr;
-  return problem;
-}
-
-}  // namespace
 
 void Workload::set_batch(std::vector<BatchAxis> axes) {
   const auto [outer, inner, others] = fold(std::move(axes), {});
@@ -54,7 +46,9 @@ Problem Workload::problem_of(int64_t launch) const {
 }
 
 bool Workload::same_but_for_addresses(const Workload& other) const {
-  return without_addresses(problem) == without_addresses(other.problem) && loops == other.loops &&
+  Problem moved = problem;
+  for (const Member operand : kOperands) (moved.*operand).data = (other.problem.*operand).data;
+  return moved == other.problem && loops == other.loops &&
          device.device_type == other.device.device_type &&
          device.device_id == other.device.device_id;
 }

@@ -27,9 +27,10 @@ class Backward {
         wants_dq_(!of_keys_ || task.whole),
         dim_vectors_(vectors_for<Real>(p_.dim)),
         value_vectors_(vectors_for<Real>(p_.value_dim)),
-        tile_(p_, task.tile.queries, arena) {
+        tile_(p_, task.tile.queries, wants_dq_, arena) {
     const int64_t keys = of_keys_ ? task.end_row - task.first_row : 0;
     dq_ = arena.matrix<Real>(task.tile.queries / kPanelRows, kPanelRows * dim_vectors_);
+    slopes_ = room_for_right<Real>(arena, kBlockKeys, kPatchVectors);
     dk_ = arena.zeros<Real>(p_.dk.present ? keys : 0, dim_vectors_);
     dv_ = arena.zeros<Real>(p_.dv.present ? keys : 0, value_vectors_);
   }
@@ -64,34 +65,36 @@ class Backward {
       std::memset(dq_.data, 0,
                   core::ceil_div<int64_t>(end - first, kPanelRows) * dq_.pitch * sizeof(V));
     tile_.sweep(head, first, end, keys,
-                [&](const Patch<Real>& patch, int index, Matrix<Real> k) { add(patch, index, k); });
+                [&](const Patch<Real>& patch, int index, Left<Real> k_transposed) {
+                  add(patch, index, k_transposed);
+                });
     if (!wants_dq_) return;
     head.template for_each_panel<kPanelRows>(
         first, end, [&](const Panel& panel, int index) { store_dq(head, panel, index); });
     head.clear_rows(p_.dq, p_.dim, end, end_row, dq_.data);
   }
 
-  void add(const Patch<Real>& patch, int index, Matrix<Real> k) const {
+  void add(const Patch<Real>& patch, int index, Left<Real> k_transposed) const {
     const Panel& panel = patch.panel;
     const int keys = patch.keys.size();
     tile_.scoring.uncap(patch, tile_.slopes);
     if (wants_dq_) {
-      add_product(Scalars(k).transposed(), tile_.slopes, {p_.dim, keys, panel.vectors},
-                  tile_.lanes(dq_[index]));
+      add_product(k_transposed, as_right(tile_.slopes, keys, panel.vectors, slopes_),
+                  {p_.dim, keys, panel.vectors}, tile_.lanes(dq_[index]));
     }
     const int64_t key = patch.keys.begin - task_.first_row, row = int64_t{index} * kPanelRows;
     if (of_keys_ && p_.dk.present) {
-      add_product(Scalars(tile_.slopes), tile_.q_rows.from(row), {keys, panel.rows, dim_vectors_},
-                  dk_.from(key));
+      add_product(as_left(tile_.slopes, keys, panel.rows), tile_.q_rows.from(row),
+                  {keys, panel.rows, dim_vectors_}, dk_.from(key));
     }
     if (of_keys_ && p_.dv.present) {
       tile_.scoring.drop(patch, tile_.weights);
-      add_product(Scalars(tile_.weights), tile_.dout_rows.from(row),
+      add_product(as_left(tile_.weights, keys, panel.rows), tile_.dout_rows.from(row),
                   {keys, panel.rows, value_vectors_}, dv_.from(key));
     }
   }
 
-  [[gnu::noinline]] static void add_product(Scalars<Real> a, Matrix<Real> b, ProductSize size,
+  [[gnu::noinline]] static void add_product(Left<Real> a, Matrix<Real> b, ProductSize size,
                                             Matrix<Real> c) {
     multiply(a, b, size, [=](int64_t row, int64_t v, V sum) { c[row][v] += sum; });
   }
@@ -119,6 +122,7 @@ class Backward {
   bool of_keys_, wants_dq_;
   int64_t dim_vectors_, value_vectors_;
   Slopes<Real> tile_;
+  Matrix<Real> slopes_;
   Matrix<Real> dq_;       // a row for each panel
   Matrix<Real> dk_, dv_;  // a row for each key of the task
 };

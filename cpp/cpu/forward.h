@@ -20,8 +20,6 @@ class Forward {
   static constexpr int kPanelRows = kPanelVectors * kLanes<Real>;
 
  public:
-  static void launch(const core::Launch& launch) { run_tasks(launch, run_in_scratch<Forward>); }
-
   Forward(const Task& task, Arena& arena)
       : p_(task.problem),
         task_(task),
@@ -36,8 +34,9 @@ class Forward {
     q_ = arena.matrix<Real>(panels, kPanelRows * dim_vectors_);
     out_ = arena.zeros<Real>(panels, kPanelRows * value_vectors_);
     states_ = arena.matrix<Real>(panels, core::ceil_div(sizeof(State), sizeof(V)));
-    k_ = arena.spread_matrix<Real>(kBlockKeys, p_.dim);
+    k_ = arena.spread_matrix<Real>(kBlockKeys + kSpareRows, p_.dim);
     v_ = arena.spread_matrix<Real>(kBlockKeys, p_.value_dim);
+    v_transposed_ = room_for_transposed<Real>(arena, kBlockKeys, p_.value_dim);
     scores_ = arena.matrix<Real>(kBlockKeys, kPanelVectors);
     rows_ = arena.matrix<Real>(kPanelRows, greater(dim_vectors_, value_vectors_));
   }
@@ -50,10 +49,14 @@ class Forward {
     };
 
     for_each_panel([&](const Panel& panel, int index) { start(panel, index); });
+    Block block;
     scoring_.template for_each_patch<kPanelRows>(
-        head_, first, end, head_.seen_by_any(first, end), k_, v_,
+        head_, first, end, head_.seen_by_any(first, end),
+        [&](core::Span keys) { block = load(keys); },
         [&](int index) { return &state(index).lanes; },
-        [&](const Patch<Real>& patch, int index, int place) { attend(patch, index, place); });
+        [&](const Patch<Real>& patch, int index, int place) {
+          attend(patch, index, block, place);
+        });
     for_each_panel([&](const Panel& panel, int index) { finish(panel, index); });
 
     head_.clear_rows(p_.out, p_.value_dim, end, task_.end_row, rows_[0]);
@@ -64,6 +67,11 @@ class Forward {
   struct State {
     OnlineSoftmax<Real> softmax;
     Lanes<Real> lanes;
+  };
+
+  /// As factors. With few rows they stay in `k_` and `v_`.
+  struct Block {
+    Left<Real> k, v_transposed;
   };
 
   [[nodiscard]] State& state(int index) const { return *reinterpret_cast<State*>(states_[index]); }
@@ -80,51 +88,62 @@ class Forward {
       state(index).softmax.start_with(i, head_.sink_of(panel.first + i));
     state(index).lanes.describe(p_, head_, panel);
     head_.load_rows(p_.q, p_.dim, panel, kFewRows ? q(index) : rows_);
-    if (!kFewRows) rows_to_lanes(rows_, p_.dim, panel, q(index));
+    if (kFewRows) return;
+    rows_to_lanes(rows_, p_.dim, panel, q(index));
+    as_right(q(index), p_.dim, panel.vectors, q(index));
+  }
+
+  [[nodiscard]] Block load(core::Span keys) const {
+    head_.load_block(keys, k_, v_);
+    if (kFewRows) return {};
+    return {as_left(k_, keys.size(), p_.dim),
+            transposed_as_left(v_, keys.size(), p_.value_dim, v_transposed_)};
   }
 
   /// `first` is where the patch's keys lie in the block.
-  void attend(const Patch<Real>& patch, int index, int first) const {
+  void attend(const Patch<Real>& patch, int index, const Block& block, int first) const {
     const Panel& panel = patch.panel;
     const int keys = patch.keys.size();
-    score(panel, q(index), k_.from(first), keys);
+    score(panel, q(index), block, first, keys);
     scoring_.add_terms(patch, scores_);
     if (patch.ragged)
       patch.lanes.visibility.mask(scores_, patch.keys, panel.vectors, -kInfinity<Real>);
     state(index).softmax.advance(scores_, keys, panel.vectors);
     scoring_.drop(patch, scores_);
-    accumulate(panel, index, v_.from(first), keys);
+    accumulate(panel, index, block, first, keys);
   }
 
   /// scores = scale * K Q^T
-  [[gnu::noinline]] void score(const Panel& panel, Matrix<Real> queries, Matrix<Real> k,
-                               int keys) const {
+  [[gnu::noinline]] void score(const Panel& panel, Matrix<Real> queries, const Block& block,
+                               int first, int keys) const {
     const Real scale = scale_;
     const Matrix<Real> scores{scores_.data, kPanelVectors};
     if constexpr (kFewRows) {
       for (int key = 0; key < keys; ++key) {
         scores[key][0] = V{};
         for (int row = 0; row < panel.rows; ++row) {
-          scores[key][0][row] = scale * dot<Real>(queries[row], k[key], dim_vectors_);
+          scores[key][0][row] = scale * dot<Real>(queries[row], k_[first + key], dim_vectors_);
         }
       }
     } else {
-      multiply(Scalars(k), {queries.data, kPanelVectors}, {keys, p_.dim, panel.vectors},
+      multiply(block.k.from(first), Matrix<Real>{queries.data, kPanelVectors},
+               {keys, p_.dim, panel.vectors},
                [=](int64_t key, int64_t v, V sum) { scores[key][v] = scale * sum; });
     }
   }
 
   /// O = correction * O + weights^T V
-  [[gnu::noinline]] void accumulate(const Panel& panel, int index, Matrix<Real> values,
+  [[gnu::noinline]] void accumulate(const Panel& panel, int index, const Block& block, int first,
                                     int keys) const {
     const Matrix<Real> weights{scores_.data, kPanelVectors}, o = out(index);
     const V* correction = state(index).softmax.correction;
     if constexpr (kFewRows) {
       multiply(
-          Scalars(weights).transposed(), values, {panel.rows, keys, value_vectors_},
+          Scalars(weights).transposed(), v_.from(first), {panel.rows, keys, value_vectors_},
           [=](int64_t row, int64_t d, V sum) { o[row][d] = o[row][d] * correction[0][row] + sum; });
     } else {
-      multiply(Scalars(values).transposed(), weights, {p_.value_dim, keys, panel.vectors},
+      multiply(block.v_transposed.from(0, first), as_right(weights, keys, panel.vectors, weights),
+               {p_.value_dim, keys, panel.vectors},
                [=](int64_t d, int64_t v, V sum) { o[d][v] = o[d][v] * correction[v] + sum; });
     }
   }
@@ -153,7 +172,7 @@ class Forward {
   Real scale_, gain_;
   int64_t dim_vectors_, value_vectors_;
   Matrix<Real> q_, out_, states_;  // a row for each panel
-  Matrix<Real> k_, v_, scores_, rows_;
+  Matrix<Real> k_, v_, v_transposed_, scores_, rows_;
 };
 
 }  // namespace anyattn::cpu::ANYATTN_ISA

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "cpu/matrix.h"
+#include "cpu/factors.h"
 #include "cpu/rows.h"
 #include "cpu/softmax.h"
 

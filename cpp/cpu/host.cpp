@@ -1,5 +1,11 @@
 #include "cpu/host.h"
 
+#ifdef ANYATTN_WITH_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
@@ -14,15 +20,34 @@ namespace {
 
 constexpr int kMostThreads = 4096;
 
+#ifdef ANYATTN_WITH_AMX
+/// Linux saves the tiles' state only for a process that has asked, and may refuse.
+bool may_use_tiles() {
+  constexpr unsigned kTilesOfBFloat16 = 1U << 24 | 1U << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  return (edx & kTilesOfBFloat16) == kTilesOfBFloat16 && __builtin_cpu_supports("avx512bf16") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 core::Target best_target() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return avx512 ? core::kAvx512 : core::kAvx2;
-  }
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return core::kBaseline;
+#ifdef ANYATTN_EMULATES_AMX
+  return core::kAmx;
 #endif
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return core::kAvx2;
+#ifdef ANYATTN_WITH_AMX
+  if (may_use_tiles()) return core::kAmx;
+#endif
+  return core::kAvx512;
+#else
   return core::kBaseline;
+#endif
 }
 
 std::string model_name() {

@@ -16,6 +16,21 @@ constexpr core::Target kTarget = core::ANYATTN_TARGET;
 template <DType kType>
 using RealFor = std::conditional_t<kType == DType::kFloat64, double, float>;
 
+/// Builds a Worker, which takes its matrices from an arena, in the thread's scratch, and runs it.
+template <class Worker, class AnyTask>
+void run_in_scratch(const AnyTask& task) {
+  Arena sizing(nullptr);
+  const Worker sized(task, sizing);
+  Arena arena(thread_scratch(sizing.used()));
+  [[maybe_unused]] const ProductSession session;
+  Worker(task, arena).run();
+}
+
+template <class Real, bool kFewRows>
+void launch_forward(const core::Launch& launch) {
+  run_tasks(launch, run_in_scratch<Forward<Real, kFewRows>>);
+}
+
 template <class Real>
 void launch_backward(const core::Launch& launch) {
   run_tasks(launch, run_in_scratch<Backward<Real>>);
@@ -48,16 +63,23 @@ constexpr core::Kernel forward_row(int rows, double speed) {
           .speed = speed,
           .general = true,
           .takes_pages = true,
-          .launch = Forward<Real, kFewRows>::launch};
+          .launch = launch_forward<Real, kFewRows>};
 }
 
 // Tall tiles convert K and V less often; short ones keep many threads busy.
-#define ANYATTN_ROWS(type)                                               \
-  forward_row<type, false>(512, 1), forward_row<type, false>(256, 0.95), \
-      forward_row<type, false>(64, 0.8), forward_row<type, true>(0, 0.3), backward_row<type>()
+#define ANYATTN_ROWS(type)                                                          \
+  forward_row<type, false>(512, 1), forward_row<type, false>(256, 0.95),            \
+      forward_row<type, false>(64, 0.8), forward_row<type, true>(0, kFewRowsSpeed), \
+      backward_row<type>()
 
+#ifdef ANYATTN_ON_TILES
+constexpr double kFewRowsSpeed = 0.15;  // it does not use them
+constexpr core::Kernel kKernels[] = {ANYATTN_ROWS(DType::kBFloat16)};
+#else
+constexpr double kFewRowsSpeed = 0.3;
 constexpr core::Kernel kKernels[] = {ANYATTN_ROWS(DType::kFloat32), ANYATTN_ROWS(DType::kBFloat16),
                                      ANYATTN_ROWS(DType::kFloat16), ANYATTN_ROWS(DType::kFloat64)};
+#endif
 
 }  // namespace
 }  // namespace ANYATTN_ISA

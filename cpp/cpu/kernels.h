@@ -8,5 +8,6 @@ namespace anyattn::cpu {
 extern const core::KernelList baseline_kernels;
 extern const core::KernelList avx2_kernels;
 extern const core::KernelList avx512_kernels;
+extern const core::KernelList amx_kernels;
 
 }  // namespace anyattn::cpu

@@ -21,7 +21,7 @@ class BiasGradient {
         task_(task),
         sums_queries_(p_.dbias.strides.token == 0),
         sums_keys_(p_.dbias.strides.column == 0),
-        tile_(p_, task.tile.queries, arena),
+        tile_(p_, task.tile.queries, false, arena),
         sums_(arena.zeros<Real>(core::round_up(task.keys.size(), kLanes<Real>),
                                 task.tile.queries / kLanes<Real>)),
         rows_(arena.spread_matrix<Real>(kPanelRows, task.keys.size())) {}
@@ -36,7 +36,7 @@ class BiasGradient {
           lesser<int64_t>(head.live_rows(), sums_queries_ ? p_.queries : task_.queries.end);
       for (int64_t row = task_.queries.begin; row < end; row += task_.tile.queries) {
         tile_.sweep(head, row, lesser(row + task_.tile.queries, end), keys,
-                    [&](const Patch<Real>& patch, int index, Matrix<Real>) { add(patch, index); });
+                    [&](const Patch<Real>& patch, int index, Left<Real>) { add(patch, index); });
       }
     }
     sums_queries_ ? store_sum_of_rows() : store_rows();

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "cpu/simd.h"
-#include "cpu/tasks.h"
 
 namespace anyattn::cpu::ANYATTN_ISA {
 
@@ -28,9 +27,10 @@ struct Matrix {
 /// A matrix read one number at a time, as it lies or transposed.
 template <class Real>
 struct Scalars {
-  const Real* data;
-  int64_t row_step, column_step = 1;
+  const Real* data = nullptr;
+  int64_t row_step = 0, column_step = 1;
 
+  Scalars() = default;
   ANYATTN_INLINE explicit Scalars(Matrix<Real> matrix)
       : data(reinterpret_cast<const Real*>(matrix.data)), row_step(matrix.pitch * kLanes<Real>) {}
 
@@ -38,6 +38,11 @@ struct Scalars {
     Scalars flipped = *this;
     flipped.row_step = column_step, flipped.column_step = row_step;
     return flipped;
+  }
+  [[nodiscard]] ANYATTN_INLINE Scalars from(int64_t row, int64_t column = 0) const {
+    Scalars part = *this;
+    part.data += row * row_step + column * column_step;
+    return part;
   }
   ANYATTN_INLINE Real operator()(int64_t row, int64_t column) const {
     return data[row * row_step + column * column_step];
@@ -84,15 +89,6 @@ class Arena {
   std::byte* memory_;
   size_t used_ = 0;
 };
-
-/// Builds a Worker, which takes its matrices from an arena, in the thread's scratch, and runs it.
-template <class Worker, class AnyTask>
-void run_in_scratch(const AnyTask& task) {
-  Arena sizing(nullptr);
-  const Worker sized(task, sizing);
-  Arena arena(thread_scratch(sizing.used()));
-  Worker(task, arena).run();
-}
 
 /// The sizes of a product: (rows x inner) times (inner x vectors).
 struct ProductSize {

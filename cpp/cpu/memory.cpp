@@ -4,6 +4,7 @@
 
 #include "cpu/matrix.h"
 #include "cpu/rows.h"
+#include "cpu/tasks.h"
 
 namespace anyattn::cpu {
 namespace {

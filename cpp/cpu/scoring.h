@@ -70,18 +70,18 @@ class Scoring {
   }
 
   /// Takes rows in panels of `kRows` over `keys`. For each patch in which something is seen it
-  /// calls visit(patch, panel's index, where the patch's keys lie in k and v). A block that no
-  /// panel sees is never loaded.
-  template <int kRows, class LanesOf, class Visit>
+  /// calls visit(patch, panel's index, where the patch's keys lie in the block), after
+  /// load_block(block). A block that no panel sees is never loaded.
+  template <int kRows, class Load, class LanesOf, class Visit>
   ANYATTN_INLINE void for_each_patch(const Head<Real>& head, int64_t first, int64_t end,
-                                     core::Span keys, Matrix<Real> k, Matrix<Real> v,
-                                     LanesOf lanes_of, Visit visit) const {
+                                     core::Span keys, Load load_block, LanesOf lanes_of,
+                                     Visit visit) const {
     head.for_each_block(keys, [&](core::Span block) {
       bool loaded = false;
       head.template for_each_panel<kRows>(first, end, [&](const Panel& panel, int index) {
         const Patch<Real> seen = patch(head, panel, *lanes_of(index), block);
         if (seen.keys.empty()) return;
-        if (!loaded) head.load_block(block, k, v);
+        if (!loaded) load_block(block);
         loaded = true;
         visit(seen, index, seen.keys.begin - block.begin);
       });

@@ -16,7 +16,7 @@
 
 namespace anyattn::cpu::ANYATTN_ISA {
 
-#ifdef __AVX512F__
+#if defined(__AVX512F__) || defined(ANYATTN_ON_TILES)
 inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
 #elif defined(__AVX2__)
 inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
@@ -132,15 +132,20 @@ ANYATTN_INLINE Vector<Real> tanh(Vector<Real> x) {
   return x < 0 ? negative : -negative;
 }
 
+/// The lanes count through a, and on through b.
+template <int... kLane, class V>
+ANYATTN_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kLane...});
+#endif
+}
+
 /// a[kFrom], b[kFrom], a[kFrom + 1], b[kFrom + 1], ...
 template <int kFrom, class V, int... kLane>
 ANYATTN_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  constexpr int kCount = sizeof...(kLane);
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kCount)...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){(kFrom + kLane / 2 + kLane % 2 * kCount)...});
-#endif
+  return shuffle<(kFrom + kLane / 2 + kLane % 2 * int{sizeof...(kLane)})...>(a, b);
 }
 
 /// Transposes a square of vectors. Strides count vectors.

@@ -34,24 +34,27 @@ class Slopes {
  public:
   static constexpr int kPanelRows = kPatchVectors * kLanes<Real>;
 
-  Slopes(const core::Problem& problem, int64_t rows, Arena& arena)
+  /// With `transposes_k`, a sweep also gives the factor that dQ needs.
+  Slopes(const core::Problem& problem, int64_t rows, bool transposes_k, Arena& arena)
       : scoring(problem, arena),
         q_rows(arena.spread_matrix<Real>(rows, problem.dim)),
         dout_rows(arena.spread_matrix<Real>(rows, problem.value_dim)),
         weights(arena.matrix<Real>(kBlockKeys, kPatchVectors)),
         slopes(arena.matrix<Real>(kBlockKeys, kPatchVectors)),
-        p_(problem) {
+        p_(problem),
+        transposes_k_(transposes_k) {
     const int64_t panels = rows / kPanelRows;
     q_ = arena.matrix<Real>(panels, kPanelRows * vectors_for<Real>(p_.dim));
     dout_ = arena.matrix<Real>(panels, kPanelRows * vectors_for<Real>(p_.value_dim));
     states_ = arena.matrix<Real>(panels, core::ceil_div(sizeof(State), sizeof(V)));
-    k_ = arena.spread_matrix<Real>(kBlockKeys, p_.dim);
-    v_ = arena.spread_matrix<Real>(kBlockKeys, p_.value_dim);
+    k_ = arena.spread_matrix<Real>(kBlockKeys + kSpareRows, p_.dim);
+    v_ = arena.spread_matrix<Real>(kBlockKeys + kSpareRows, p_.value_dim);
+    k_transposed_ = room_for_transposed<Real>(arena, kBlockKeys, p_.dim);
     spare_ = arena.matrix<Real>(1, vectors_for<Real>(p_.value_dim));
   }
 
   /// Takes rows that are not padding over what they see of `keys`. For each patch it leaves P,
-  /// before dropout, and dS, after the softcap, and calls use(patch, panel's index, patch's k).
+  /// before dropout, and dS, after the softcap, and calls use(patch, panel's index, patch's K^T).
   template <class Use>
   ANYATTN_INLINE void sweep(const Head<Real>& head, int64_t first, int64_t end, core::Span keys,
                             Use use) const {
@@ -59,24 +62,30 @@ class Slopes {
     if (keys.empty()) return;
     head.template for_each_panel<kPanelRows>(
         first, end, [&](const Panel& panel, int index) { start(head, panel, index); });
+    Block block;
     scoring.template for_each_patch<kPanelRows>(
-        head, first, end, keys, k_, v_, [&](int index) { return &state(index).lanes; },
+        head, first, end, keys, [&](core::Span span) { block = load(head, span); },
+        [&](int index) { return &state(index).lanes; },
         [&](const Patch<Real>& patch, int index, int place) {
-          differentiate(patch, index, place);
-          use(patch, index, k_.from(place));
+          differentiate(patch, index, block, place);
+          use(patch, index, transposes_k_ ? block.k_transposed.from(0, place) : Left<Real>{});
         });
   }
 
   ANYATTN_INLINE static Matrix<Real> lanes(V* data) { return {data, kPatchVectors}; }
 
   const Scoring<Real> scoring;
-  const Matrix<Real> q_rows, dout_rows;  ///< The tile, a row for each row
+  const Matrix<Real> q_rows, dout_rows;  ///< The tile's rows, each panel a right factor
   const Matrix<Real> weights, slopes;    ///< A row for each key of the patch
 
  private:
   struct State {
     V lse[kPatchVectors], delta[kPatchVectors];
     Lanes<Real> lanes;
+  };
+
+  struct Block {
+    Left<Real> k_transposed, k, v;
   };
 
   [[nodiscard]] State& state(int index) const { return *reinterpret_cast<State*>(states_[index]); }
@@ -92,6 +101,7 @@ class Slopes {
       std::memset(q[i], 0, vectors_for<Real>(p_.dim) * sizeof(V));
       std::memset(dout[i], 0, vectors_for<Real>(p_.value_dim) * sizeof(V));
     }
+    if (kRoundsFactors && p_.dout.dtype != p_.q.dtype) round_as_factor(dout, panel);
     rows_to_lanes(q, p_.dim, panel, lanes(q_[index]));
     rows_to_lanes(dout, p_.value_dim, panel, lanes(dout_[index]));
 
@@ -104,13 +114,32 @@ class Slopes {
       mine.delta[i / kLanes<Real>][i % kLanes<Real>] =
           lse == kInfinity<Real> ? 0 : delta_of(p_, head, row, dout[i], spare_[0]);
     }
+    as_right(lanes(q_[index]), p_.dim, panel.vectors, lanes(q_[index]));
+    as_right(lanes(dout_[index]), p_.value_dim, panel.vectors, lanes(dout_[index]));
+    as_right(q, panel.rows, vectors_for<Real>(p_.dim), q);
+    as_right(dout, panel.rows, vectors_for<Real>(p_.value_dim), dout);
+  }
+
+  /// delta must come from the same dO as dP, or they would not cancel.
+  void round_as_factor(Matrix<Real> dout, const Panel& panel) const {
+    for (int i = 0; i < panel.vectors * kLanes<Real>; ++i) {
+      for (int64_t d = 0; d < vectors_for<Real>(p_.value_dim); ++d)
+        dout[i][d] = BFloat16<Real>::widen(BFloat16<Real>::narrow(dout[i][d]));
+    }
+  }
+
+  [[nodiscard]] Block load(const Head<Real>& head, core::Span keys) const {
+    head.load_block(keys, k_, v_);
+    return {
+        transposes_k_ ? transposed_as_left(k_, keys.size(), p_.dim, k_transposed_) : Left<Real>{},
+        as_left(k_, keys.size(), p_.dim), as_left(v_, keys.size(), p_.value_dim)};
   }
 
   /// `first` is where the patch's keys lie in the block.
-  void differentiate(const Patch<Real>& patch, int index, int first) const {
+  void differentiate(const Patch<Real>& patch, int index, const Block& block, int first) const {
     const int keys = patch.keys.size(), vectors = patch.panel.vectors;
-    product(Scalars(k_.from(first)), q_[index], {keys, p_.dim, vectors}, weights.data);
-    product(Scalars(v_.from(first)), dout_[index], {keys, p_.value_dim, vectors}, slopes.data);
+    product(block.k.from(first), q_[index], {keys, p_.dim, vectors}, weights.data);
+    product(block.v.from(first), dout_[index], {keys, p_.value_dim, vectors}, slopes.data);
     Real scale = narrowed<Real>(p_.scale);
     if (!p_.has_plain_scores()) {
       patch.transform(weights, [=](V x, int, int) { return x * scale; });
@@ -125,7 +154,7 @@ class Slopes {
     }
   }
 
-  [[gnu::noinline]] static void product(Scalars<Real> a, V* b, ProductSize size, V* c) {
+  [[gnu::noinline]] static void product(Left<Real> a, V* b, ProductSize size, V* c) {
     multiply(a, lanes(b), size, [=](int64_t row, int64_t v, V sum) { lanes(c)[row][v] = sum; });
   }
 
@@ -144,8 +173,9 @@ class Slopes {
   }
 
   const core::Problem& p_;
+  const bool transposes_k_;
   Matrix<Real> q_, dout_, states_;  // the tile, a row for each panel
-  Matrix<Real> k_, v_, spare_;
+  Matrix<Real> k_, v_, k_transposed_, spare_;
 };
 
 }  // namespace anyattn::cpu::ANYATTN_ISA

@@ -8,6 +8,7 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -24,9 +25,9 @@ struct Job {
   const std::function<void(int64_t)>& task;
   std::atomic<int64_t> next = 0;
   std::atomic<bool> failed = false;
-  std::exception_ptr failure{};  // set by whoever sets `failed`
-  Affinity affinity{};
-  int openings = 0;  // these two are guarded by the pool's mutex
+  std::exception_ptr failure{};        // set by whoever sets `failed`
+  std::optional<Affinity> affinity{};  // the caller's, for its helpers
+  int openings = 0;                    // these two are guarded by the pool's mutex
   int helpers = 0;
 
   /// Takes tasks until none is left. After a failure no more are handed out.
@@ -58,6 +59,7 @@ class Pool {
   }
 
   void run(Job& job, int helpers) {
+    job.affinity.emplace();
     std::unique_lock lock(mutex_);
     grow_to(helpers);
     job.openings = helpers;
@@ -93,7 +95,7 @@ class Pool {
       ++job.helpers;
       if (--job.openings == 0) open_.erase(open_.begin());
       lock.unlock();
-      affinity.follow(job.affinity);
+      if (job.affinity) affinity.follow(*job.affinity);
       job.work(false);
       lock.lock();
       if (--job.helpers == 0) left_.notify_all();

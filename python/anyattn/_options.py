@@ -144,7 +144,9 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, (bool, np.bool_)) and not (type(value) is int and value in (0, 1)):
+    if type(value) is bool:
+        return value
+    if not isinstance(value, np.bool_) and not (type(value) is int and value in (0, 1)):
         raise _wrong_type(name, value, "True or False")
     return bool(value)
 

@@ -37,7 +37,7 @@ void check_ragged(DLDataType dtype, Element one, int64_t queries, int64_t keys, 
 }
 
 void kernels_stay_within_ragged_tensors() {
-  for (const char* target : {"baseline", "avx2", "avx512"}) {
+  for (const char* target : {"baseline", "avx2", "avx512", "amx"}) {
     setenv("ANYATTN_TARGET", target, 1);
     for (const int64_t queries : {1, 23, 190}) {
       for (const int64_t keys : {0, 1, 97, 205}) {
@@ -131,7 +131,7 @@ void check_packed_gradients(int64_t heads, int threads) {
 }
 
 void the_backward_pass_stays_within_packed_tensors() {
-  for (const char* target : {"baseline", "avx2", "avx512"}) {
+  for (const char* target : {"baseline", "avx2", "avx512", "amx"}) {
     setenv("ANYATTN_TARGET", target, 1);
     for (const int threads : {1, 4}) check_packed_gradients(3, threads);
   }

@@ -24,10 +24,10 @@ def of(name: str, array: object) -> Framework:
     if hasattr(array, "untyped_storage"):
         import torch
 
-        from .torch import FRAMEWORK
+        import anyattn._frameworks.torch as pytorch  # `from` would take several times as long
 
         if isinstance(array, torch.Tensor):
-            return FRAMEWORK
+            return pytorch.FRAMEWORK
     framework = _by_type.get(type(array))
     if framework is None:
         adapter = importlib.import_module(f"{__name__}.{_adapter_name(name, array)}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _core
-from .layouts import Layout, with_out, writable
+from .layouts import Layout, with_out
 from .merging import Parts, plan_merge
 
 CACHES = ("k_cache", "v_cache")
@@ -59,7 +59,7 @@ class Call(NamedTuple):
     @property
     def given_out(self) -> Any:
         """The caller's array for the result, or None."""
-        return None if self.is_backward else self.arrays.get("out")
+        return None if "dout" in self.arrays else self.arrays.get("out")
 
 
 class Framework(ABC):
@@ -115,6 +115,8 @@ class Framework(ABC):
 class EagerFramework(Framework):
     """One whose arrays are memory that a kernel can be given at once."""
 
+    exchange: object = None  # DLPack's C exchange table, which is then tried before `export`
+
     @abstractmethod
     def export(self, name: str, array: Any) -> _core.Tensor:
         """Return the array through DLPack, with no synchronisation."""
@@ -141,29 +143,25 @@ class EagerFramework(Framework):
             ) from None
 
     def run(self, call: Call) -> dict[str, Any]:
-        arguments = call.settings | {name: self.tensor(name, x) for name, x in call.arrays.items()}
-        plan, layouts = plan_call(arguments, call)
-        results = self.launch(plan, arguments, layouts, call.arrays["q"])
-        return results if call.given_out is None else results | {"out": call.given_out}
+        return self.launch(call)
+
+    def launch(self, call: Call, heads_first: bool = False) -> dict[str, Any]:
+        """Plan, allocate and run. `heads_first` says how q, k and v lie, but not the results."""
+        arrays, settings, wanted, out_dtype = call
+        out = call.given_out
+        if out is not None or out_dtype is not None:  # the core does not know their rules
+            output_layouts(settings | {n: self.tensor(n, x) for n, x in arrays.items()}, call)
+        results = _core.launch(self, arrays, settings, wanted, out_dtype, heads_first)
+        return results if out is None else {"out": out} | results
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         described = {name: self.describe(name, x) for name, x in call.arrays.items()}
         return plan_either(call.settings | described, call, target, backward)
 
-    def launch(
-        self, plan: _core.Plan, arguments: dict[str, Any], layouts: dict[str, Layout], like: Any
-    ) -> dict[str, Any]:
-        """Allocate the outputs and the workspace, and run."""
-        results = {name: self.empty(layout, like) for name, layout in layouts.items()}
-        for name, array in results.items():
-            arguments[name] = writable(name, self.tensor(name, array))
-        _core.run(plan, arguments, self._workspace(plan.workspace_bytes, like), self.stream(like))
-        return results
-
     def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
         tensors = {name: self.tensor(name, x) for name, x in arrays.items()}
         for name in tensors.keys() & CACHES:
-            writable(name, tensors[name])
+            tensors[name].require_writable(name)
         _core.append_kv(settings | tensors, self.stream(arrays["k"]))
         return arrays
 
@@ -173,16 +171,14 @@ class EagerFramework(Framework):
             tensors, None if out is None else self.tensor("out", out), out_dtype
         )
         results = {"out": out} | {name: self.empty(x, like) for name, x in layouts.items()}
-        out_tensor, lse_tensor = (
-            writable(name, self.tensor(name, x)) for name, x in results.items()
-        )
-        _core.merge(tensors, out_tensor, lse_tensor, self._workspace(size, like), self.stream(like))
+        written = {name: self.tensor(name, x) for name, x in results.items()}
+        for name, tensor in written.items():
+            tensor.require_writable(name)
+        workspace = None
+        if size:
+            workspace = self.tensor("workspace", self.empty(((size,), (1,), "uint8"), like))
+        _core.merge(tensors, written["out"], written["lse"], workspace, self.stream(like))
         return results["out"], results["lse"]
-
-    def _workspace(self, size: int, like: Any) -> _core.Tensor | None:
-        return (
-            self.tensor("workspace", self.empty(((size,), (1,), "uint8"), like)) if size else None
-        )
 
 
 def output_layouts(arguments: dict[str, Any], call: Call) -> dict[str, Layout]:
@@ -195,7 +191,7 @@ def output_layouts(arguments: dict[str, Any], call: Call) -> dict[str, Layout]:
 def plan_call(
     arguments: dict[str, Any], call: Call, target: str = ""
 ) -> tuple[_core.Plan, dict[str, Layout]]:
-    """Plan with stand-ins for the results, so that a refused call allocates nothing."""
+    """Plan with stand-ins for the results."""
     layouts = output_layouts(arguments, call)
     return _core.plan(_with_stand_ins(arguments, layouts), target), layouts
 

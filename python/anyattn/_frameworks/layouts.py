@@ -18,7 +18,8 @@ def with_out(
     check_out_dtype(out_dtype, dtype)
     if out is None:
         return {**layouts, "out": (shape, strides, out_dtype or dtype)}
-    if out_dtype not in (None, writable("out", out).dtype):
+    out.require_writable("out")
+    if out_dtype not in (None, out.dtype):
         raise TypeError(
             f"attention: out is {out.dtype} but out_dtype is {out_dtype}; they must agree. "
             "Leave out_dtype out."
@@ -32,9 +33,3 @@ def check_out_dtype(out_dtype: str | None, usual: str) -> None:
         raise TypeError(
             f"attention: out_dtype is {out_dtype}; for these inputs it must be {allowed}."
         )
-
-
-def writable(name: str, tensor: _core.Tensor) -> _core.Tensor:
-    if not tensor.writable:
-        raise ValueError(f"attention: {name} is read-only; it must be a writable array.")
-    return tensor

@@ -76,13 +76,34 @@ def _prepared(call: Call) -> Call:
     return autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
 
 
+def _is_bare(call: Call) -> bool:
+    """Whether there is surely nothing to trace, cast, draw or record. Most calls of a server."""
+    if (
+        torch_autograd.is_watched()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or "dropout" in call.settings
+    ):
+        return False
+    records = torch.is_grad_enabled()
+    for x in call.arrays.values():
+        if type(x) not in torch_autograd.PLAIN or (records and x.requires_grad):
+            return False
+    return not call.arrays["q"].is_meta
+
+
 class PyTorch(Tensors):
     def run(self, call: Call) -> dict[str, Any]:
+        if _is_bare(call):
+            return self.launch(call)
         call = _prepared(call)
         return torch_autograd.run(call) if call.given_out is None else self._run_into(call)
 
     def run_from_heads_first(self, call: Call) -> dict[str, Any]:
-        return torch_autograd.run_from_heads_first(_prepared(call))
+        """Run a forward call whose q, k and v, but not its out, have their heads first."""
+        if _is_bare(call):
+            return self.launch(call, heads_first=True)
+        return self.run(Call(with_heads_swapped(call.arrays), call.settings, call.results))
 
     def run_heads_first(self, call: Call) -> dict[str, Any]:
         return with_heads_swapped(self.run_from_heads_first(call))
@@ -106,7 +127,7 @@ class PyTorch(Tensors):
                     "Use the result, or call it under torch.no_grad()."
                 )
         if not torch_autograd.is_traced(call):
-            return super().run(call)
+            return self.launch(call)
         arrays = dict(call.arrays)
         given = arrays.pop("out")
         dtype = self.dtype_name(given.dtype, given)

@@ -12,10 +12,10 @@ import torch
 
 from .. import _core
 from . import torch_ops
-from .base import DIFFERENTIABLE, Call, with_heads_swapped
-from .torch_tensors import HEADS_FIRST, TENSORS
+from .base import DIFFERENTIABLE, Call
+from .torch_tensors import TENSORS
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def run(call: Call) -> dict[str, Any]:
@@ -33,13 +33,6 @@ def run(call: Call) -> dict[str, Any]:
         return {"out": out, "lse": lse}
     names = call.results if call.is_backward else ("out", "lse")
     return dict(zip(names, apply(call.is_backward, *torch_ops.flatten(call)), strict=True))
-
-
-def run_from_heads_first(call: Call) -> dict[str, Any]:
-    """The same for a forward call whose q, k and v, but not its out, have their heads first."""
-    if is_traced(call) or _needs_gradient(call):
-        return run(Call(with_heads_swapped(call.arrays), call.settings, call.results))
-    return HEADS_FIRST.run(call)
 
 
 def record(backward: bool, *arguments: Any) -> Any:
@@ -61,10 +54,12 @@ def is_traced(call: Call) -> bool:
 
 def are_traced(tensors: list[Any]) -> bool:
     """Whether anything is watching the operators, or a tensor has no memory of its own."""
+    return is_watched() or any(type(x) not in PLAIN for x in tensors) or tensors[0].is_meta
+
+
+def is_watched() -> bool:
     return (
         torch.compiler.is_compiling()
-        or any(type(x) not in _PLAIN for x in tensors)
-        or tensors[0].is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()

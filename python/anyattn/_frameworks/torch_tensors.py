@@ -27,8 +27,16 @@ def _switched_to_tf32() -> bool:
     return bool(matmul.allow_tf32 if newer is None else newer == "tf32")
 
 
+def _in_memory(array: Any) -> Any:
+    """DLPack would drop a lazy negation, and a lazy gradient of zeros has no memory."""
+    if array._is_zerotensor():
+        return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+    return array.resolve_neg() if array.is_neg() else array
+
+
 class Tensors(EagerFramework):
     name = "PyTorch"
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
     def dtype_name(self, dtype: Any, like: Any) -> str:
         return (
@@ -48,12 +56,9 @@ class Tensors(EagerFramework):
         return _core.Tensor(array.shape, array.stride(), _name_of(array.dtype), device)
 
     def export(self, name: str, array: Any) -> _core.Tensor:
-        if array.is_neg():  # a lazy negation, which DLPack would drop
-            if name in WRITTEN:
-                raise BufferError("it is a negated view")
-            array = array.resolve_neg()
-        if array._is_zerotensor():  # a gradient of zeros that has no memory
-            array = torch.zeros(array.shape, dtype=array.dtype, device=array.device)
+        if name in WRITTEN and array.is_neg():
+            raise BufferError("it is a negated view")
+        array = _in_memory(array)
         if array.dtype is torch.float8_e4m3fn:  # which an older PyTorch will not export
             return _core.Tensor(to_dlpack(array.view(torch.uint8)), _name_of(array.dtype))
         # Unlike __dlpack__, this takes a tensor on any device and makes no stream wait.
@@ -66,14 +71,18 @@ class Tensors(EagerFramework):
     def stream(self, like: Any) -> int:
         return torch._C._cuda_getCurrentRawStream(like.get_device()) if like.is_cuda else 0
 
-    def run(self, call: Call) -> dict[str, Any]:
-        if call.is_backward and torch.are_deterministic_algorithms_enabled():
+    def launch(self, call: Call, heads_first: bool = False) -> dict[str, Any]:
+        arrays = call.arrays
+        for name, x in arrays.items():
+            if (x.is_neg() or x._is_zerotensor()) and x is not call.given_out:
+                call = call._replace(arrays=call.arrays | {name: _in_memory(x)})
+        if "dout" in arrays and torch.are_deterministic_algorithms_enabled():
             call = call._replace(settings=call.settings | {"deterministic": True})
-        q = call.arrays["q"]
-        if q.dtype is torch.float32 and q.is_cuda and _switched_to_tf32():
+        q = arrays["q"]
+        if q.is_cuda and q.dtype is torch.float32 and _switched_to_tf32():
             call = call.allowing_tf32()
-        results = super().run(call)
-        if call.given_out is not None:
+        results = EagerFramework.launch(self, call, heads_first)
+        if "out" in arrays and call.given_out is not None:
             torch.autograd.graph.increment_version(call.given_out)
         return results
 
@@ -90,14 +99,4 @@ class Tensors(EagerFramework):
         return results
 
 
-class HeadsFirst(Tensors):
-    """Reads q, k and v as `[*batch, heads, tokens, dim]`."""
-
-    def tensor(self, name: str, array: Any) -> _core.Tensor:
-        tensor = super().tensor(name, array)
-        if name in ("q", "k", "v"):
-            tensor.swap_heads()
-        return tensor
-
-
-TENSORS, HEADS_FIRST = Tensors(), HeadsFirst()
+TENSORS = Tensors()

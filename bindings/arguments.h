@@ -1,0 +1,66 @@
+// A call's tensors and options as Python gives them: by name.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+
+#include <forward_list>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tensor.h"
+
+namespace anyattn::bindings {
+
+/// A call has few of the names that are asked for, so a list is faster than Python's dict.
+class Arguments {
+ public:
+  /// `values` holds numbers and Tensors, and must outlast this.
+  explicit Arguments(const nanobind::dict& values) {
+    entries_.reserve(values.size() + kUsualTensors);
+    for (const auto [name, value] : values) {
+      const bool is_tensor = nanobind::isinstance<Tensor>(value);
+      entries_.push_back({nanobind::cast<std::string_view>(name), value,
+                          is_tensor ? nanobind::cast<const Tensor&>(value).get() : nullptr});
+    }
+  }
+
+  /// Adds a Tensor that is made from `parts`. It replaces any earlier one of that name.
+  template <class... Parts>
+  Tensor& add(std::string_view name, Parts&&... parts) {
+    Tensor& tensor = owned_.emplace_front(std::forward<Parts>(parts)...);
+    entries_.push_back({name, {}, tensor.get()});
+    return tensor;
+  }
+
+  template <class T>
+  [[nodiscard]] std::optional<T> get(std::string_view name) const {
+    const nanobind::handle value = find(name).value;
+    return value ? std::optional(nanobind::cast<T>(value)) : std::nullopt;
+  }
+
+  [[nodiscard]] const DLTensor* tensor(std::string_view name) const { return find(name).tensor; }
+
+ private:
+  static constexpr size_t kUsualTensors = 8;
+
+  struct Entry {
+    std::string_view name;
+    nanobind::handle value;
+    const DLTensor* tensor = nullptr;
+  };
+
+  [[nodiscard]] Entry find(std::string_view name) const {
+    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+      if (entry->name == name) return *entry;
+    }
+    return {};
+  }
+
+  std::vector<Entry> entries_;
+  std::forward_list<Tensor> owned_;
+};
+
+}  // namespace anyattn::bindings
