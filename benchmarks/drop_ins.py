@@ -1,4 +1,4 @@
-"""What the drop-ins cost: host time for a call, and a training step through transformers."""
+"""What changing to anyattn costs: host time for a call, and a step through transformers."""
 
 from __future__ import annotations
 
@@ -33,6 +33,16 @@ def race(calls: list[Thunk], repeats: int, rounds: int) -> list[float]:
             wait()
             found.append((time.perf_counter() - start) / repeats)
     return [statistics.median(found[1:]) for found in samples]
+
+
+def against_pytorch(device: str) -> list[Thunk]:
+    """Our call and PyTorch's, on arrays so small that a GPU waits for the host."""
+    q, k, v = torch.randn(3, 1, 128 if device == "cuda" else 4, 4, 64, device=device).bfloat16()
+    a, b, c = (x.transpose(1, 2) for x in (q, k, v))
+    return [
+        lambda: anyattn.attention(q, k, v, causal=True),
+        lambda: torch.nn.functional.scaled_dot_product_attention(a, b, c, is_causal=True),
+    ]
 
 
 def pairs(device: str) -> dict[str, tuple[Thunk, Thunk]]:
@@ -112,6 +122,8 @@ def main() -> None:
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     compat.install("transformers")
+    ours, theirs = race(against_pytorch(device), CALLS, ROUNDS)
+    print(f"attention: {1e6 * ours:.1f} us, {ours / theirs:.2f}x PyTorch's {1e6 * theirs:.1f}")
     for name, calls in pairs(device).items():
         ours, native = race(list(calls), CALLS, ROUNDS)
         print(f"{name}: {1e6 * (ours - native):.1f} us more than anyattn's {1e6 * native:.1f}")

@@ -54,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
         "--peers", nargs="+", default=[], metavar="NAME", help='only these, as "FA2"'
     )
     bench.add_argument(
-        "--sustained", action="store_true", help="one-second bursts, where power is the limit"
+        "--sustained",
+        action="store_true",
+        help="long bursts with no rest, where power is the limit",
     )
     bench.add_argument(
         "--output",

@@ -107,6 +107,14 @@ _GPU_GRID = [
     Case(4, 4096, 16, 96, causal=True),
     Case(4, 4096, 32, 32),
 ]
+# Models' shapes are seldom the grid's.
+_OFF_GRID = [
+    Case(5, 3000, 28, 128, causal=True, kv_heads=4),
+    Case(11, 1500, 20, 64),
+    Case(8, 2100, 20, 128),
+    Case(4, 4100, 32, 80, causal=True),
+    Case(24, 729, 16, 80),
+]
 _CPU_GRID = [
     *(
         Case(4096 // length, length, 512 // dim, dim, causal)
@@ -168,6 +176,8 @@ _LENGTHS = [8192, 4096, 3000, 2048, 1500, 1024, 1000, 700, *[512] * 8, *[200] * 
 SUITES: dict[str, dict[str, list[Case]]] = {
     "forward": {"cuda": _GPU_GRID, "cpu": _CPU_GRID},
     "backward": {"cuda": _GPU_BACKWARD},
+    "off-grid": {"cuda": _OFF_GRID},
+    "off-grid-backward": {"cuda": _each(_OFF_GRID, passes="backward")},
     "deterministic": {
         "cuda": _each([c for c in _GPU_BACKWARD if c.length in (4096, 8192)], deterministic=True)
     },
@@ -176,6 +186,7 @@ SUITES: dict[str, dict[str, list[Case]]] = {
         "cuda": _each([*_SCORES, Case(4, 4096, 16, 128, scores="bias gradient")], passes="backward")
     },
     "triangle": {"cuda": [*_PLAIN_TRIANGLES, *_LARGE_SCORE_TRIANGLES, *_MODEL_TRIANGLES]},
+    "triangle-backward": {"cuda": _each([*_PLAIN_TRIANGLES, *_MODEL_TRIANGLES], passes="backward")},
     "triangle-training": {"cuda": _each([*_PLAIN_TRIANGLES, *_MODEL_TRIANGLES], passes="both")},
     "triangle-memory": {"cuda": [*_PLAIN_TRIANGLES, *_each(_PLAIN_TRIANGLES, passes="both")]},
     "float32-and-wide": {"cuda": _FLOAT32_AND_WIDE},

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .cases import Case, measures_memory
 from .check import check
@@ -15,10 +16,15 @@ from .contenders import OURS, contenders
 from .machines import Machine, OffStream, Thunk, TorchCuda
 from .scores import inputs_of, score_options
 
-ROUNDS = 5
-REST_SECONDS = 0.03
-BURST_SECONDS = 0.015
-SUSTAINED_BURST_SECONDS = 1.0
+
+class Pace(NamedTuple):
+    rounds: int
+    burst: float  # seconds
+    rest: float
+
+
+BURSTS = Pace(5, 0.015, 0.03)
+SUSTAINED = Pace(3, 0.4, 0)  # the device never rests, so power is its limit
 # A pass on a GPU shorter than this would show a peer's Python and not its kernel.
 GRAPH_BELOW_SECONDS = 1.2e-3
 _CALLS_A_GRAPH = 4
@@ -75,9 +81,9 @@ def measure(
                 elif (peak := machine.peak_bytes(call)) is not None:
                     results = inputs[: 1 if case.passes == "forward" else 3]
                     row.bytes_beyond_output[name] = max(0, peak - sum(x.nbytes for x in results))
-    burst = SUSTAINED_BURST_SECONDS if sustained else BURST_SECONDS
+    pace = SUSTAINED if sustained else BURSTS
     _race(
-        row, calls, machine, burst, GRAPH_BELOW_SECONDS * (2 if case.passes == "both" else 1) * sets
+        row, calls, machine, pace, GRAPH_BELOW_SECONDS * (2 if case.passes == "both" else 1) * sets
     )
     row.seconds = {name: seconds / sets for name, seconds in row.seconds.items()}
     return row
@@ -95,7 +101,7 @@ def _in_turn(calls: list[Thunk]) -> Thunk:
 
 
 def _race(
-    row: Row, calls: dict[str, Thunk], machine: Machine, burst: float, graph_below: float
+    row: Row, calls: dict[str, Thunk], machine: Machine, pace: Pace, graph_below: float
 ) -> None:
     def running() -> list[str]:
         return [name for name in calls if name not in row.failures]
@@ -117,10 +123,10 @@ def _race(
                 estimates[name] = machine.seconds(calls[name], 2)
 
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(pace.rounds):
         for name in running():
-            time.sleep(REST_SECONDS)
+            time.sleep(pace.rest)
             with _recording_failure(row, name):
-                repeats = max(1, round(burst / estimates[name]))
+                repeats = max(1, round(pace.burst / estimates[name]))
                 samples[name].append(machine.seconds(calls[name], repeats) / per_call[name])
     row.seconds = {name: statistics.median(samples[name]) for name in running()}

@@ -100,6 +100,8 @@ def plot(suites: dict[str, list[Row]], title: str, device: str, path: Path) -> N
             sizes = [_figure(row, name, device) for row in rows]
             axes.barh(places, sizes, 0.8 / len(names), label=name, color=colours[name])
         axes.set_yticks(range(len(rows)), [row.case for row in rows])
+        if _quantity(suite, device) in ("ms", "us"):
+            axes.set_xscale("log")
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.set_xlabel(f"{suite}, {_quantity(suite, device)}")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
