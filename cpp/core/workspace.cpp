@@ -104,7 +104,7 @@ void stage_pieces(const Workload& workload, const Schedule& schedule,
               workload));
   };
   if (schedule.table_entries > 0)
-    add(&Problem::pieces, DType::kInt32, 1 + schedule.table_entries, 1, 4);
+    add(&Problem::pieces, DType::kInt32, schedule.table_entries, 1, 4);
   if (schedule.partials == 0) return;
   const int64_t heads = schedule.partials * p.kv_heads;
   add(&Problem::partial_outs, DType::kFloat32, schedule.partial_rows, heads, p.value_dim);
@@ -187,6 +187,27 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
     workspace.bytes += round_up(staging.bytes, kGranule);
   }
   return workspace;
+}
+
+double workspace_allowance(const Problem& p) {
+  const auto elements = [&](Side side, const Operand& gradient, int64_t per_token) {
+    const bool of_queries = side == Side::kQueries;
+    const int64_t sequences =
+        p.packed(side) ? 1
+                       : p.batch.product() / std::max<int64_t>(p.sharers(gradient).product(), 1);
+    return static_cast<double>(sequences * (of_queries ? p.queries : p.keys)) *
+           static_cast<double>(per_token);
+  };
+  return 2 * sizeof(float) *
+         (elements(Side::kQueries, {}, p.heads * p.dim) +
+          elements(Side::kKeys, p.dk, p.kv_heads * p.dim) +
+          elements(Side::kKeys, p.dv, p.kv_heads * p.value_dim));
+}
+
+double workspace_bytes(const Workload& workload, const Kernel& kernel, int64_t splits,
+                       int64_t parts) {
+  return static_cast<double>(
+      lay_out_workspace(workload, kernel, {}, {.splits = splits, .parts = parts}).bytes);
 }
 
 }  // namespace anyattn::core

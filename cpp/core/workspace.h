@@ -42,4 +42,11 @@ Workspace lay_out_workspace(const Workload& workload, const Kernel& kernel, cons
 /// The inputs that `kernel` cannot read where they lie, in every launch.
 std::vector<Staging> copies_needed(const Workload& workload, const Kernel& kernel);
 
+/// The most that the backward pass should choose to use: twice its gradients' size in float32.
+double workspace_allowance(const Problem& p);
+
+/// What it would use with this many splits of the key side, and sums for this many of them.
+double workspace_bytes(const Workload& workload, const Kernel& kernel, int64_t splits,
+                       int64_t parts);
+
 }  // namespace anyattn::core

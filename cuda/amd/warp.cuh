@@ -41,6 +41,7 @@ ANYATTN_DEVICE uint32_t shuffle_up(uint32_t value, int step) {
 
 // A kernel starts only once the one before it has ended.
 ANYATTN_DEVICE void await_earlier_kernels() {}
+ANYATTN_DEVICE void admit_next_kernel() {}
 ANYATTN_DEVICE void prefetch_argument(const auto&) {}
 
 }  // namespace anyattn::amd

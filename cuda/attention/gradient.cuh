@@ -66,7 +66,20 @@ ANYATTN_DEVICE void centre(tile::Accumulator<kColumns>& slopes, const Source& st
   slopes.transform([&](float x, int half, int n) { return x - statistics.delta(half, n); });
 }
 
-/// That becomes dS.
+/// S gains the policy's terms. If the sweep has slopes, they are centred and lose their dropout.
+template <bool kSlopes, bool kGeneral>
+ANYATTN_DEVICE void apply_policy(auto& policy, auto& scores, auto& slopes, const auto& statistics) {
+  if constexpr (kSlopes) {
+    policy.undrop(slopes);
+    centre(slopes, statistics);
+    if (kGeneral) __syncwarp();  // or the lses are loaded with the deltas, and held
+    policy.add_terms(scores, slopes);
+  } else {
+    policy.add_terms(scores);
+  }
+}
+
+/// dP - delta becomes dS.
 template <int kColumns>
 ANYATTN_DEVICE void weigh(tile::Accumulator<kColumns>& slopes,
                           const tile::Accumulator<kColumns>& weights) {

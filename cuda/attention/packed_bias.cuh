@@ -1,4 +1,4 @@
-// A bias as the kernels that work in strips read it. portable/pack_bias.cu writes it before each
+// A bias as the kernels that work in strips read it. helpers/pack_bias.cu writes it before each
 // sweep, with that sweep's rows, so that a tile's part of a block is one run of memory:
 //
 //   [block of columns] [plane] [16 rows] [16 columns] [lane] 16 bytes
@@ -14,7 +14,6 @@
 #include <numbers>
 
 #include "core/problem.h"
-#include "ptx/tma.cuh"
 #include "tile/registers.cuh"
 
 namespace anyattn::attention {

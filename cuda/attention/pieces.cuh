@@ -36,8 +36,7 @@ class Pieces {
   ANYATTN_DEVICE Piece operator[](uint32_t index) const {
     if (listed_ == nullptr)
       return {index / splits_ / tiles_, index / splits_ % tiles_, index % splits_, splits_.value()};
-    const Piece piece = listed_[1 + index];
-    return index < listed_->owner ? piece : Piece{};
+    return listed_[index];
   }
 
   ANYATTN_DEVICE core::Batch batch_of(const Piece& piece) const {

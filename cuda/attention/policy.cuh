@@ -93,7 +93,7 @@ class GeneralScores {
     core::DropoutHead dropout;
   };
 
-  /// The loader fills in what the queue has not. It may find that no column is left.
+  /// Fills in what the queue has not. It may find that no column is left.
   ANYATTN_DEVICE static void complete(Work& work, const core::Problem& p) {
     if (work.columns.empty()) return;
     const int head = work.template query_head<kSide>();

@@ -67,8 +67,7 @@ class WorkQueue : public Tickets {
   }
 
   ANYATTN_DEVICE bool has(uint32_t ticket, const core::Problem& p) const {
-    return ticket <
-           (p.packed(kSide) ? __ldg(&header_->entries) * heads_ : all_heads_ * tiles_per_head_);
+    return ticket < (p.packed(kSide) ? header_->entries * heads_ : all_heads_ * tiles_per_head_);
   }
 
   ANYATTN_DEVICE Place locate(uint32_t ticket, const core::Problem& p) const {

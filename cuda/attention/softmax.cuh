@@ -79,12 +79,19 @@ struct RowTotals {
 
 inline constexpr float kLargestWeight = 0x1p15f;  ///< Within float16
 
-/// Sets each weight to 2^exponent(half, n), and returns the sums of this lane's.
-template <class T, int kKeys, class Exponent>
-ANYATTN_DEVICE tile::PerRow exponentiate(tile::Fragment<T, kKeys>& weights, Exponent exponent) {
+struct NoPause {
+  ANYATTN_DEVICE void operator()() const {}
+};
+
+/// Sets each weight to 2^exponent(half, n), and returns the sums of this lane's. It calls `pause`
+/// after the first half of the keys.
+template <class T, int kKeys, class Exponent, class Pause = NoPause>
+ANYATTN_DEVICE tile::PerRow exponentiate(tile::Fragment<T, kKeys>& weights, Exponent exponent,
+                                         Pause pause = {}) {
   tile::PerRow sums;
 #pragma unroll
   for (int n = 0; n < kKeys / 4; n += 2) {
+    if (n == kKeys / 8) pause();
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
       const float a = isa::exp2(exponent(half, n)), b = isa::exp2(exponent(half, n + 1));
@@ -109,12 +116,13 @@ class OnlineSoftmax {
   }
 
   /// Turns a block's scores into weights, and rescales `out` if a reference has to move. A loop
-  /// that has no `start` before it says which block is the `first`.
-  template <int kColumns>
+  /// that has no `start` before it says which block is the `first`. Otherwise `out`, and the
+  /// second half of the weights, are untouched until `pause` has returned.
+  template <int kColumns, class Pause = NoPause>
   ANYATTN_DEVICE void advance(Scores& scores, Weights& weights, tile::Accumulator<kColumns>& out,
-                              bool first = false) {
+                              bool first = false, Pause pause = {}) {
     tile::PerRow sums;
-    if (!first) sums = exponentiate(scores, weights);
+    if (!first) sums = exponentiate(scores, weights, pause);
     if (first || !isa::all_lanes(total_of(sums) < kLargestWeight)) [[unlikely]] {  // NaN fails too
       const Recentred redone = recentre(scores, weights);
       out.scale_rows(redone.correction);
@@ -143,9 +151,12 @@ class OnlineSoftmax {
     return tile::kHalves == 1 ? sums.front() : sums.front() + sums.back();
   }
 
-  ANYATTN_DEVICE tile::PerRow exponentiate(const Scores& scores, Weights& weights) const {
+  template <class Pause = NoPause>
+  ANYATTN_DEVICE tile::PerRow exponentiate(const Scores& scores, Weights& weights,
+                                           Pause pause = {}) const {
     return attention::exponentiate(
-        weights, [&](int half, int n) { return fmaf(scores.at(half, n), scale_, -offset_[half]); });
+        weights, [&](int half, int n) { return fmaf(scores.at(half, n), scale_, -offset_[half]); },
+        pause);
   }
 
   /// Moves each row's reference up to this block's maximum, and exponentiates.

@@ -40,7 +40,12 @@ class SumAddition {
     if (count_ <= 0) return;
     ptx::expose_to_async_units();
     __syncwarp();
-    if (ptx::elect_one())
+    send_fenced();
+  }
+
+  /// The same, if the warp has exposed its stores and met since `add`.
+  ANYATTN_DEVICE void send_fenced() const {
+    if (count_ > 0 && ptx::elect_one())
       ptx::tma_add_floats(to_, staged_, min(count_, kStaged) * sizeof(SumPiece));
     __syncwarp();
   }

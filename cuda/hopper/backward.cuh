@@ -23,41 +23,23 @@ class BackwardLoader {
   using Shared = typename Config::Shared;
   using Policy = typename Config::Policy;
   using Work = typename Config::Work;
-  static constexpr int kMostHeads = Policy::kGeneral ? 1 : INT32_MAX;  // in a Work
 
  public:
   ANYATTN_DEVICE BackwardLoader(const Params& p, Shared& shared)
       : p_(p), shared_(shared), columns_(shared.columns, shared.column_barriers) {}
 
   ANYATTN_DEVICE void run() {
-    tile::Ring works(shared_.work, shared_.work_barriers);
-    for (uint32_t ticket = p_.queue.first(); p_.queue.has(ticket, p_.problem);
-         ticket = p_.queue.draw()) {
-      const auto place = p_.queue.locate(ticket, p_.problem);
-      Span sources = p_.queue.sources(place);
-      do {
-        const Work& work = push_work<Policy>(
-            works, aligned(p_.queue.work(place, sources, p_.problem, kMostHeads)), p_.problem);
-        if (!work.columns.empty()) load(work);
-        sources.begin += work.column_heads.size();
-      } while (!sources.empty());
-    }
-    push_work<Policy>(works, {}, p_.problem);
+    load_each_work(shared_, [&](const Work& work, Request& request) { load(work, request); });
   }
 
  private:
-  /// dQ is added in whole pieces, so blocks must start where those do.
-  ANYATTN_DEVICE static attention::Work aligned(attention::Work work) {
-    if (Config::kAddsDq && !work.columns.empty()) work.columns.begin &= -attention::SumPiece::kRows;
-    return work;
-  }
-
-  ANYATTN_DEVICE void load(const Work& work) {
+  ANYATTN_DEVICE void load(const Work& work, Request& request) {
     const attention::Blocks<Config::kColumns> blocks{work.columns};
     bool first = true;
 #pragma unroll 1
     for (int block = blocks.count() - 1; block >= 0;
          block -= 1 + Policy::gap_below(block, work, p_.problem)) {
+      request.make_near_end(block);
 #pragma unroll 1
       for (int head = work.column_heads.begin; head < work.column_heads.end; ++head) {
         const tile::Corner at = work.corner_of_columns(blocks.start_of(block), head);
@@ -211,14 +193,7 @@ class BackwardWarp {
       if (!Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, statistics);
       if constexpr (kSlopes) tile::finish(slopes);
       if (!kAddsDq && !Config::kRowsInRegisters && steps == 1) rows_.release();
-      if constexpr (kSlopes) {
-        policy.undrop(slopes);
-        attention::centre(slopes, statistics);
-        if (Policy::kGeneral) __syncwarp();  // or the lses are loaded with the deltas, and held
-        policy.add_terms(scores, slopes);
-      } else {
-        policy.add_terms(scores);
-      }
+      attention::apply_policy<kSlopes, Policy::kGeneral>(policy, scores, slopes, statistics);
       if (Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, statistics);
       if constexpr (kSlopes) attention::weigh(slopes, scores);
       if (!plain.contains(block))
@@ -262,19 +237,19 @@ class BackwardWarp {
         tile::start_times_transposed(slopes, rows.paired, coming.paired);  // dP
         turns_.pass();
       }
-      addition.send();
+      dq_.send(addition);
       finish_step();
     }
     policy.clear_padding(columns_.front().scored, columns_.front().paired);
     const auto addition = dq_.prepare();
     start_gradients(p, ds, addition);
-    addition.send();
+    dq_.send(addition);
     finish_gradients<0>();
     if constexpr (kAddsDq) add_last_dq();
   }
 
   ANYATTN_DEVICE void add_last_dq() {
-    const auto addition = dq_.prepare(1);
+    const auto addition = dq_.prepare();
     typename DqAdder<Config>::Half dq;
     dq_.start(dq);
     tile::finish(dq);

@@ -8,6 +8,7 @@
 #include "attention/bias_inbox.cuh"
 #include "attention/gradient.cuh"
 #include "attention/sums.cuh"
+#include "hopper/destination.cuh"
 #include "hopper/side.cuh"
 #include "hopper/sweep.cuh"
 
@@ -95,7 +96,7 @@ struct Backward : attention::Computing<kGradients> {
       for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
       if (kAddsDq) slope_barriers.init(kMathWarps, kMathWarps);
       column_barriers.init(kMathWarps);
-      work_barriers.init(kMathWarps);
+      work_barriers.init(kMathWarps + 1);
     }
   };
 
@@ -120,6 +121,10 @@ struct Backward : attention::Computing<kGradients> {
   static constexpr attention::SumOrder kSumOrder = attention::SumOrder::kByLane;
 
   static void launch(const core::Launch& launch) { launch_sweep<Backward>(launch); }
+  /// dQ is added in whole pieces, so blocks must start where those do.
+  ANYATTN_DEVICE static void deal(const Params& p, Shared& shared) {
+    deal_tiles<Backward, kAddsDq ? attention::SumPiece::kRows : 1>(p, shared);
+  }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };

@@ -12,13 +12,12 @@ namespace anyattn::hopper {
 
 /// Stands in for it in the other sweeps.
 struct NoDqAdder {
-  struct Addition {
-    ANYATTN_DEVICE void send() const {}
-  };
+  struct Addition {};
 
   template <class... Arguments>
   ANYATTN_DEVICE explicit NoDqAdder(const Arguments&...) {}
   ANYATTN_DEVICE Addition prepare() { return {}; }
+  ANYATTN_DEVICE void send(Addition) {}
 };
 
 /// A math warp's part.
@@ -44,17 +43,23 @@ class DqAdder {
         read_(written_),
         others_keys_(shared.rows[1 - group()], shared.row_barriers[1 - group()]) {}
 
+  /// The other warpgroup gets it after the next `send`.
   ANYATTN_DEVICE void share(const tile::Fragment<typename Config::T, Config::kColumns>& ds) {
     written_.claim().write(warp_ * tile::kWarpRows, ds);
+  }
+
+  /// Sends an addition and the last dS together, so that one fence serves both.
+  ANYATTN_DEVICE void send(const Addition& addition) {
     ptx::expose_to_async_units();
     __syncwarp();
     written_.publish();
+    addition.send_fenced();
   }
 
-  /// Waits for the oldest dS, if that is `lag` steps old. If it is not, the product runs all the
-  /// same and nothing is added: a branch around it would serialise the others.
-  ANYATTN_DEVICE Addition prepare(int lag = kLag) {
-    due_ = written_.count() - read_.count() == lag;
+  /// Waits for the oldest dS, if one has been sent. If none has, the product runs all the same and
+  /// nothing is added: a branch around it would serialise the others.
+  ANYATTN_DEVICE Addition prepare() {
+    due_ = written_.count() != read_.count();
     if (due_) read_.wait();
     const typename Config::DqBlock block = shared_.dq_blocks[step_];
     const int row = kHalvesAreQueries ? warp_ : warp_ % tile::kGroupWarps;  // these count pieces

@@ -1,6 +1,6 @@
 // The forward pass on Hopper.
 //
-// A persistent block takes tiles of queries from a queue. One loader thread feeds Q, K and V
+// A persistent block takes tiles of queries from a queue. The loader thread feeds Q, K and V
 // through TMA. The math warpgroups, 64 queries each, take turns on the tensor cores: while one runs
 // Q K^T for its next block of keys and P V for its last, the others exponentiate.
 #pragma once
@@ -16,22 +16,16 @@ namespace anyattn::hopper {
 /// it the largest scores of most models, in the block that sets the softmax's reference.
 template <class Element, ForwardShape kShape>
 ANYATTN_DEVICE void Forward<Element, kShape>::load(const Params& p, Shared& shared) {
-  tile::Ring works(shared.work, shared.work_barriers);
   tile::Ring keys(shared.k, shared.k_barriers);
   tile::Ring values(shared.v, shared.v_barriers);
   ptx::prefetch(p.q.map), ptx::prefetch(p.k.map), ptx::prefetch(p.v.map);
 
   uint32_t q_count = 0;
-  for (uint32_t ticket = p.queue.first(); p.queue.has(ticket, p.problem);) {
-    const Work& work = push_work<Policy>(
-        works, p.queue.work(p.queue.locate(ticket, p.problem), {0, 1}, p.problem), p.problem);
-    if (work.columns.empty()) {
-      ticket = p.queue.draw();
-      continue;
-    }
+  load_each_work(shared, [&](const Work& work, Request& request) {
     const attention::Blocks<kColumns> blocks{work.columns};
-    tile::Corner at =
-        work.corner_of_columns(blocks.start_of(blocks.count() - 1), work.column_heads.begin);
+    int block = blocks.count() - 1;
+    request.make_near_end(block);
+    tile::Corner at = work.corner_of_columns(blocks.start_of(block), work.column_heads.begin);
     const auto in_cache = [&](tile::Corner corner) {
       if (!p.problem.page_table.present) return corner;
       corner.batch = {0, p.problem.page_of(corner.batch, corner.token)};
@@ -40,27 +34,29 @@ ANYATTN_DEVICE void Forward<Element, kShape>::load(const Params& p, Shared& shar
     };
     int key = at.token;
     at = in_cache(at);
-    keys.push(p.k, at);  // before Q, whose buffers may still be in use
+    // Q has further to come than K, which L2 often has. It goes first if its buffers are free.
+    constexpr bool kQFirst = kQInRegisters || kQStages > 1;
+    if (!kQFirst) keys.push(p.k, at);
 #pragma unroll 1
     for (int group = 0; group < kGroups; ++group) {
       tile::Ring(shared.q[group], shared.q_barriers[group], q_count)
           .push(p.q, work.corner_of_rows(work.share(group, tile::kGroupRows)));
     }
     ++q_count;
+    if (kQFirst) keys.push(p.k, at);
 #pragma unroll 1
-    for (int block = blocks.count() - 1;;) {
+    while (true) {
       const int step = 1 + Policy::gap_below(block, work, p.problem);
-      if ((block -= step) < 0) break;
+      request.make_near_end(block -= step);
+      if (block < 0) break;
       key -= step * kColumns;
       const tile::Corner next = in_cache({work.batch(), key, at.head, kColumns});
       keys.push(p.k, next);  // in the order in which their slots come free
       values.push(p.v, at);
       at = next;
     }
-    ticket = p.queue.draw();  // late, for balance; its latency hides behind the wait for V
     values.push(p.v, at);
-  }
-  push_work<Policy>(works, {}, p.problem);
+  });
 }
 
 /// A math warp. The four of a warpgroup run in step.
@@ -72,6 +68,7 @@ class ForwardWarp {
   using Softmax = attention::OnlineSoftmax<T, Config::kColumns>;
   using Scores = typename Softmax::Scores;
   using Output = tile::Accumulator<Config::kValueDim>;
+  static constexpr int kParts = Config::kHalvesValues ? 2 : 1;  // of P V
 
  public:
   ANYATTN_DEVICE ForwardWarp(const typename Config::Params& p, typename Config::Shared& shared,
@@ -167,17 +164,22 @@ class ForwardWarp {
     while ((block -= 1 + gap) >= blocks.begin) {
       keys_.wait();
       turns_.take();
-      tile::start_times_transposed(scores, q, keys_.front());  // S = Q K^T, for this block
-      tile::start_add_times(out, weights, values_.wait());     // O += P V, for the one before
+      tile::start_times_transposed(scores, q, keys_.front());       // S = Q K^T, for this block
+      tile::start_add_times<kParts>(out, weights, values_.wait());  // O += P V, for the one before
       turns_.pass();
       gap = policy.open(block, blocks.begin);
-      tile::finish<1>(scores);
+      tile::finish<kParts>(scores);
       release_inputs(false);
       policy.add_terms(scores);
-      tile::finish(out);
-      values_.release();
-      hide();
-      softmax.advance(scores, weights, out);
+      if constexpr (Config::kHalvesValues) {
+        hide();
+        advance_by_halves(scores, weights, softmax, out);
+      } else {
+        tile::finish(out);
+        values_.release();
+        hide();
+        softmax.advance(scores, weights, out);
+      }
       policy.drop(weights);
     }
 
@@ -185,6 +187,19 @@ class ForwardWarp {
     tile::start_add_times(out, weights, values_.front());
     tile::finish(out);
     values_.release();
+  }
+
+  /// With two warpgroups, each must get through its softmax within the other's turn. This gives it
+  /// longer: the first half of the weights is replaced while P V still reads the second.
+  ANYATTN_DEVICE void advance_by_halves(Scores& scores, typename Softmax::Weights& weights,
+                                        Softmax& softmax, Output& out) {
+    tile::finish<1>(scores);
+    softmax.advance(scores, weights, out, false, [&] {
+      tile::pin<Config::kColumns / 8>(weights);
+      values_.wait();  // passes at once, but ptxas would move the next wait up past any plain code
+      tile::finish(out);
+      values_.release();
+    });
   }
 
   ANYATTN_DEVICE Span live_rows(const Work& work) const {

@@ -3,6 +3,7 @@
 
 #include "attention/bias_inbox.cuh"
 #include "attention/descales.cuh"
+#include "hopper/destination.cuh"
 #include "hopper/sweep.cuh"
 
 namespace anyattn::hopper {
@@ -16,6 +17,7 @@ struct ForwardShape {
   int out_slots;
   bool q_in_registers;  ///< Frees Q's buffer early, and spares shared memory the reads
   Scoring scoring = kPlain;
+  bool halves_values = false;  ///< The softmax starts once the first half of P V has ended
 };
 
 /// With float8 elements, only Q K^T is in float8. Weights that had 4 bits, and sums that the tensor
@@ -30,6 +32,7 @@ struct Forward {
   static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.keys;
   static constexpr int kStages = kShape.stages, kQStages = kShape.q_stages;
   static constexpr bool kQInRegisters = kShape.q_in_registers;
+  static constexpr bool kHalvesValues = kShape.halves_values;
 
   using Registers = tile::RegisterSplit<kGroups>;
   using QTile = tile::SharedTile<Element, tile::kGroupRows, kDim>;
@@ -62,7 +65,7 @@ struct Forward {
       for (auto& barriers : q_barriers) barriers.init(tile::kGroupWarps);
       k_barriers.init(kMathWarps);
       v_barriers.init(kMathWarps);
-      work_barriers.init(kMathWarps);
+      work_barriers.init(kMathWarps + 1);
     }
   };
 
@@ -80,6 +83,9 @@ struct Forward {
   };
 
   static void launch(const core::Launch& launch) { launch_sweep<Forward>(launch); }
+  ANYATTN_DEVICE static void deal(const Params& p, Shared& shared) {
+    deal_tiles<Forward>(p, shared);
+  }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };

@@ -19,12 +19,14 @@ constexpr core::Kernel forward_row(double speed = 1) {
   return row;
 }
 
+inline constexpr bool kHalves = true;
+
 // A warp alone cannot keep the exponential unit busy, so small heads, where that unit is the
 // limit, get more warpgroups. The speeds were measured on long unmasked sequences.
 // clang-format off
 template <class T>
 constexpr core::Kernel kForwardKernels[] = {
-    //                            D   Dv groups keys stages  Q out  Q in registers
+    //                            D   Dv groups keys stages  Q out  Q in registers, scoring, halves
     forward_row<T, ForwardShape{ 32,  32,     3, 128,     4, 2,  1, true }>(),
     forward_row<T, ForwardShape{ 32,  32,     4,  64,     4, 2,  1, true }>(0.95),
     forward_row<T, ForwardShape{ 64,  64,     3, 128,     4, 2,  1, false}>(),
@@ -33,7 +35,7 @@ constexpr core::Kernel kForwardKernels[] = {
     forward_row<T, ForwardShape{ 80,  80,     3,  96,     2, 2,  1, false}>(),
     forward_row<T, ForwardShape{ 96,  96,     3,  96,     2, 2,  1, false}>(),
     forward_row<T, ForwardShape{ 96,  96,     2, 128,     2, 1,  2, true }>(0.92),
-    forward_row<T, ForwardShape{128, 128,     2, 128,     2, 1,  2, true }>(),
+    forward_row<T, ForwardShape{128, 128,     2, 128,     2, 1,  2, true,  kPlain, kHalves}>(),
     forward_row<T, ForwardShape{192, 128,     2,  96,     2, 1,  2, true }>(),
     forward_row<T, ForwardShape{160, 160,     2,  96,     2, 1,  2, false}>(),
     forward_row<T, ForwardShape{192, 192,     2,  96,     2, 1,  2, false}>(),

@@ -1,7 +1,6 @@
-// What the forward and backward kernels have in common: a persistent block in which one loader
-// thread feeds some math warpgroups, each with 64 of a tile's rows. One thread does all the
-// loading: more of them, waiting on mbarriers, slow the math warps down. A Config may also have a
-// second thread `deal` the loader its work.
+// What the forward and backward kernels have in common: a persistent block in which one thread
+// deals out work, and one loads it for some math warpgroups, each with 64 of a tile's rows. More
+// loaders, waiting on mbarriers, would slow the math warps down.
 #pragma once
 
 #include <cstddef>
@@ -9,11 +8,9 @@
 
 #include "attention/policy.cuh"
 #include "attention/queue.cuh"
-#include "attention/store.cuh"
+#include "hopper/dealer.cuh"
 #include "portable/helpers/queue.h"
 #include "runtime/launch.cuh"
-#include "runtime/tensor_map.h"
-#include "tile/outbox.cuh"
 #include "tile/ring.cuh"
 #include "tile/warpgroup.cuh"
 
@@ -23,18 +20,6 @@ using attention::PolicyFor;
 using attention::Scoring;
 using core::Span;
 using enum Scoring;
-
-inline constexpr int kWorkStages = 4;
-
-/// The loader announces a piece of work, which the policy may yet find empty.
-template <class Policy>
-ANYATTN_DEVICE const auto& push_work(tile::Ring<typename Policy::Work, kWorkStages>& works,
-                                     const attention::Work& work, const core::Problem& problem) {
-  return works.push_written([&](typename Policy::Work& slot) {
-    static_cast<attention::Work&>(slot) = work;
-    Policy::complete(slot, problem);
-  });
-}
 
 /// The blocks that a warpgroup attends to, and how many the loader sends before and after them.
 struct Share {
@@ -70,14 +55,14 @@ __global__ void __launch_bounds__(Config::Registers::kThreads, 1)
     shared.init();
     ptx::expose_to_async_units();
   }
+  if (threadIdx.x / ptx::kLanes == Config::kMathWarps) ptx::prefetch_argument(p);
   __syncthreads();
+  ptx::await_earlier_kernels();
 
   const int warp = ptx::warp_index();
   if (warp >= Config::kMathWarps) {
     ptx::shrink_registers<Config::Registers::kLoader>();
-    if constexpr (requires { Config::deal(p, shared); }) {
-      if (warp == Config::kMathWarps + 1) ptx::run_alone([&] { Config::deal(p, shared); });
-    }
+    if (warp == Config::kMathWarps + 1) ptx::run_alone([&] { Config::deal(p, shared); });
     if (warp == Config::kMathWarps) ptx::run_alone([&] { Config::load(p, shared); });
   } else {
     ptx::grow_registers<Config::Registers::kMath>();
@@ -92,43 +77,14 @@ void launch_sweep(const core::Launch& launch) {
   static_assert(kSharedBytes <= core::kHopperSharedBytes);
   const typename Config::Params params(launch);
   portable::prepare_queue(launch, Config::kSide, Config::kRows);
-  runtime::launch<sweep<Config>>(
-      {launch.device, launch.context.stream, launch.of(Config::kSide).workers,
-       Config::Registers::kThreads, kSharedBytes},
-      params);
+  runtime::launch<sweep<Config>>({.device = launch.device,
+                                  .stream = launch.context.stream,
+                                  .blocks = launch.of(Config::kSide).workers,
+                                  .threads = Config::Registers::kThreads,
+                                  .shared_bytes = kSharedBytes,
+                                  .early = true},
+                                 params);
 }
-
-/// A tensor of results. It goes through an outbox if TMA can write it, and else from registers.
-template <class T, class Outbox>
-struct Destination {
-  tile::MappedTensor mapped{};
-  bool is_mapped;
-
-  Destination(const core::Operand& tensor, int columns)
-      : is_mapped(Outbox::kExists && size_of(tensor.dtype) == sizeof(T) &&
-                  tensor.fits_tensor_map(columns) &&
-                  columns % 8 == 0) {  // TMA writes whole 16-byte chunks
-    if (is_mapped)
-      mapped = runtime::tensor_map<typename Outbox::Panel>(tensor, {.column = columns});
-  }
-
-  /// A float32 tensor is overwritten in the forward pass, and added to in the backward.
-  template <core::Pass kPass, int kColumns>
-  ANYATTN_DEVICE void store(const tile::Accumulator<kColumns>& values, const core::Operand& tensor,
-                            int columns, const tile::Corner& at, Outbox& outbox) const {
-    if constexpr (Outbox::kExists) {
-      if (is_mapped) return outbox.send(values, mapped, at);
-    }
-    const attention::Rows rows{tensor, at};
-    if (tensor.dtype != core::DType::kFloat32) {
-      rows.store<T>(values, columns);
-    } else if (kPass == core::Pass::kForward) {
-      rows.store<float>(values, columns);
-    } else {
-      rows.add(values, columns);
-    }
-  }
-};
 
 /// The row of the kernel table that a pass's first kernel gives.
 template <class Config>

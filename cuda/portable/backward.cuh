@@ -69,17 +69,10 @@ class BackwardBlock : public Block<Config> {
         if constexpr (Config::kOfKeys) {
           return attention::ColumnStatistics{of_queries + Config::first_column()};
         } else {
-          return attention::RowStatistics(of_queries + first_row() + i * tile::kWarpRows);
+          return attention::RowStatistics(of_queries + Config::first_row() + i * tile::kWarpRows);
         }
       }();
-      if constexpr (kSlopes) {
-        policy.undrop(slopes[i]);
-        attention::centre(slopes[i], statistics);
-        if (Config::kGeneral) __syncwarp();  // or the lses are loaded with the deltas, and held
-        policy.add_terms(scores[i], slopes[i]);
-      } else {
-        policy.add_terms(scores[i]);
-      }
+      attention::apply_policy<kSlopes, Config::kGeneral>(policy, scores[i], slopes[i], statistics);
       attention::to_weights(scores[i], p_.scale_log2, statistics);
       if constexpr (kSlopes) attention::weigh(slopes[i], scores[i]);
     }
@@ -106,7 +99,7 @@ class BackwardBlock : public Block<Config> {
     constexpr bool kOneBuffer = Config::kFeeding == Feeding::kSingle;
 #pragma unroll
     for (int i = 0; i < kStack; ++i) {
-      const int row = first_row() + i * tile::kWarpRows, column = Config::first_column();
+      const int row = Config::first_row() + i * tile::kWarpRows, column = Config::first_column();
       tile::write(shared_.slopes, row, column, ds[i]);
       if constexpr (Config::kTeam > 1) tile::write(shared_.weights, row, column, p[i]);
     }
@@ -118,8 +111,8 @@ class BackwardBlock : public Block<Config> {
     // Other products hide dQ's additions, unless dQ must itself hide the next block's copies.
     if constexpr (!kOneBuffer) add_dq(feed.scored_rows(), step.block);
     if constexpr (Config::kTeam > 1) {
-      feed.template sum<kPaired>(dv, tile::left_in(shared_.weights, first_row()), step);
-      feed.template sum<kScored>(dk, tile::left_in(shared_.slopes, first_row()), step);
+      feed.template sum<kPaired>(dv, tile::left_in(shared_.weights, Config::first_row()), step);
+      feed.template sum<kScored>(dk, tile::left_in(shared_.slopes, Config::first_row()), step);
     }
     feed.release(step);
     if constexpr (kOneBuffer) add_dq(feed.scored_rows(), step.block);
@@ -174,8 +167,6 @@ class BackwardBlock : public Block<Config> {
           .template put<T>(sums[i], core::clamp(width - first, 0, Config::kWarpResult));
     }
   }
-
-  ANYATTN_DEVICE static int first_row() { return Config::first_share() * tile::kWarpRows; }
 };
 
 }  // namespace anyattn::portable

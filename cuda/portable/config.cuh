@@ -36,7 +36,7 @@ using BiasFor = attention::BiasInbox<T, kSide, kColumns>;
 /// How the factors reach shared memory. See feeds.cuh.
 enum class Feeding {
   kSingle,    ///< Whole blocks of columns, into one buffer
-  kDouble,    ///< The same, into two
+  kDouble,    ///< The same, into one more for each block that is fetched ahead
   kSliced,    ///< One tensor's slice of a block at a time
   kStreamed,  ///< The same, and the rows' slice comes again with each. It takes any head size.
 };
@@ -157,8 +157,9 @@ struct Sweep : Results {
         : problem(launch.problem), queue(launch), dbias(launch) {}
   };
 
-  /// This warp's first row, in sixteens, and its place in its team.
+  /// This warp's first row, in sixteens and in ones, and its place in its team.
   ANYATTN_DEVICE static int first_share() { return threadIdx.x / isa::kLanes / kTeam * kStack; }
+  ANYATTN_DEVICE static int first_row() { return first_share() * tile::kWarpRows; }
   ANYATTN_DEVICE static int member() { return threadIdx.x / isa::kLanes % kTeam; }
   ANYATTN_DEVICE static int first_column() {
     return kWarpColumns < kColumns ? member() * kWarpColumns : 0;

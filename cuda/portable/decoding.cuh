@@ -83,10 +83,10 @@ class DecodeBlock {
   }
 
  private:
-  ANYATTN_DEVICE static int first_row() { return Config::first_share() * tile::kWarpRows; }
-
   /// One of this warp's rows. Those that are padding copy the tile's last that is not.
-  ANYATTN_DEVICE int live(int row) const { return min(first_row() + row, job_.live_rows - 1); }
+  ANYATTN_DEVICE int live(int row) const {
+    return min(Config::first_row() + row, job_.live_rows - 1);
+  }
 
   ANYATTN_DEVICE void describe(const attention::Piece& piece, int kv_head) {
     const core::Problem& problem = p_.problem;
@@ -173,13 +173,13 @@ class DecodeBlock {
                             tile::Accumulator<kShare>& out) const {
     const core::Problem& problem = p_.problem;
     attention::PackedRows mine = job_.packed;
-    mine.first += first_row(), mine.rows -= first_row();
-    const int live = job_.live_rows - first_row(), first = Config::member() * kShare;
+    mine.first += Config::first_row(), mine.rows -= Config::first_row();
+    const int live = job_.live_rows - Config::first_row(), first = Config::member() * kShare;
     const int columns = core::clamp(problem.value_dim - first, 0, kShare);
     if (piece.splits > 1) {
-      const tile::Corner at{{}, first_row(), static_cast<int32_t>(blockIdx.x), mine.rows};
+      const tile::Corner at{{}, Config::first_row(), static_cast<int32_t>(blockIdx.x), mine.rows};
       if (Config::kFloat8) out.scale(job_.descales.values);
-      attention::Rows{problem.partial_outs, at, first}.set(out, columns);
+      attention::Rows{problem.partial_outs, at, first}.set(out, core::round_up(columns, 4));
       if (first > 0) return;
       const int half = tile::quad_lane(), row = tile::row_of(half);
       if (half >= tile::kHalves || row >= mine.rows) return;

@@ -91,8 +91,6 @@ class Copies {
     __syncthreads();
   }
 
-  ANYATTN_DEVICE static int first_row() { return Config::first_share() * tile::kWarpRows; }
-
   const typename Config::Params& p_;
 
  private:
@@ -182,7 +180,7 @@ class WholeFeed : Copies<Config> {
       fetch(step.next - (Config::kAhead - 1), stage_after(Config::kAhead));
     if constexpr (kWidens) widen();
     this->p_.multiplier.template add<Config::kDim, Config::kWarpColumns>(
-        scores, tile::left_in(Base::template part_of<kPart>(memory_.rows), Base::first_row()),
+        scores, tile::left_in(Base::template part_of<kPart>(memory_.rows), Config::first_row()),
         tile::right_in_transposed(columns<kPart>(), Config::first_column()));
   }
 
@@ -328,9 +326,9 @@ class SlicedFeed : Copies<Config> {
   template <Part kPart>
   ANYATTN_DEVICE auto left(const Slot& slot, int first) const {
     if constexpr (kHoldsRows) {
-      return tile::left_in(Base::template part_of<kPart>(memory_.rows), Base::first_row(), first);
+      return tile::left_in(Base::template part_of<kPart>(memory_.rows), Config::first_row(), first);
     } else {
-      return tile::left_in(slot.rows, Base::first_row());
+      return tile::left_in(slot.rows, Config::first_row());
     }
   }
 

@@ -8,10 +8,18 @@
 namespace anyattn::ptx {
 
 /// A thread of such a kernel must call this before it touches global memory, and some thread must
-/// in any case. The next kernel may then start in turn.
+/// in any case. The next kernel may then start in turn. The compiler may move an `__ldg` above
+/// this, so none may read what the kernel just before wrote.
 ANYATTN_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel start at once, for one so small that it is not worth a gap of its own.
+ANYATTN_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

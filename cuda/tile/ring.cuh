@@ -27,14 +27,12 @@ class Ring {
   ANYATTN_DEVICE Ring(Item (&items)[kDepth], RingBarriers<kDepth>& barriers, uint32_t count = 0)
       : items_(items), barriers_(barriers), count_(count % (2 * kDepth)) {}
 
-  /// Pushes what write(item) makes, in place. It lasts until the loader comes round again.
+  /// Pushes what write(item) makes, in place.
   template <class Write>
-  ANYATTN_DEVICE const Item& push_written(Write write) {
-    Item& item = claim();
-    write(item);
+  ANYATTN_DEVICE void push_written(Write write) {
+    write(claim());
     barriers_.filled[slot()].arrive();
     advance();
-    return item;
   }
 
   /// Pushes an item that TMA will fill: start(item, slot, barrier) must start `bytes` of loads.

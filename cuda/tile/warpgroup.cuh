@@ -4,6 +4,9 @@
 // ptxas would serialise every wgmma of the kernel, and say so only in a "(C75" note.
 #pragma once
 
+#include <cstdint>
+#include <type_traits>
+
 #include "ptx/wgmma.cuh"
 #include "tile/registers.cuh"
 #include "tile/shared.cuh"
@@ -24,10 +27,12 @@ struct RegisterSplit {
   static constexpr int kLoader = kTotal - kGroups * kMath;
 };
 
-template <class Registers>
+/// Pins a tile's registers, or the first `kMost`.
+template <size_t kMost = SIZE_MAX, class Registers>
 ANYATTN_DEVICE void pin(Registers& tile) {
 #pragma unroll
-  for (auto& value : tile.values) ptx::pin(value);
+  for (size_t i = 0; i < kMost && i < std::extent_v<decltype(tile.values)>; ++i)
+    ptx::pin(tile.values[i]);
 }
 
 /// For a result that a product will overwrite. Otherwise its old value stays live through every
@@ -64,18 +69,19 @@ ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left&
   ptx::wgmma_commit();
 }
 
-/// Starts c += a b.
-template <class T, int kColumns, int kInner>
+/// Starts c += a b, as `kParts` products that each take some of a's columns.
+template <int kParts = 1, class T, int kColumns, int kInner>
 ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c, Fragment<T, kInner>& a,
                                     const SharedTile<T, kInner, kColumns>& b) {
+  static_assert(kInner / 16 % kParts == 0);
   const auto right = b.descriptors();
   pin(c), pin(a);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
     ptx::wgmma<T, ptx::RowPer::kSummedIndex>(c.values, a.block(step), right.at(16 * step, 0), true);
+    if ((step + 1) % (kInner / 16 / kParts) == 0) ptx::wgmma_commit();
   }
-  ptx::wgmma_commit();
 }
 
 /// Starts c = a^T b, where b is two tiles, one above the other.

@@ -11,6 +11,7 @@
 #include "attention/packed_bias.cuh"
 #include "attention/strip.cuh"
 #include "attention/sums.cuh"
+#include "hopper/destination.cuh"
 #include "hopper/side.cuh"
 #include "hopper/sweep.cuh"
 

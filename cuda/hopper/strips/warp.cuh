@@ -1,5 +1,5 @@
 // A math warp of a kernel that works in strips: its way through the rings, which all sweeps share.
-// The warpgroups do not take turns. With heads this small that was slower.
+// The warpgroups do not take turns: a step is too short to pay for one.
 #pragma once
 
 #include <type_traits>

@@ -25,6 +25,12 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Elements {
   T values[kChunk];
 };
 
+/// Whether a tensor that has one more axis, of this stride, still fits a tensor map.
+inline bool is_dense(const core::Operand& tensor, int64_t stride, int64_t columns) {
+  return tensor.fits_tensor_map(columns) &&
+         stride * size_of(tensor.dtype) % core::kRowAlignment == 0;
+}
+
 /// Reads the first `count` elements, and zeros for the rest. A `dense` tensor fits a tensor map.
 template <class T>
 __device__ Elements<float> load_chunk(const T* from, int64_t stride, int64_t count, bool dense) {
@@ -79,6 +85,7 @@ __device__ int64_t take(Index& index, int64_t extent) {
 template <class Index, class Body>
 __global__ void __launch_bounds__(kChunkThreads, kChunkResidents)
     visit_chunks(const __grid_constant__ Body body, const core::Extents extents, int64_t chunks) {
+  isa::await_earlier_kernels();
   const int64_t step = int64_t{gridDim.x} * kChunkThreads;
   for (int64_t i = int64_t{blockIdx.x} * kChunkThreads + threadIdx.x; i < chunks; i += step) {
     auto index = static_cast<Index>(i);
@@ -97,7 +104,11 @@ void for_each_chunk(const core::Extents& extents, int device, const Context& con
                          core::ceil_div<int64_t>(extents.column, kChunk);
   if (chunks == 0) return;
   const int64_t blocks = std::min<int64_t>(core::ceil_div<int64_t>(chunks, kChunkThreads), 1 << 20);
-  const runtime::Grid grid{device, context.stream, static_cast<int>(blocks), kChunkThreads};
+  const runtime::Grid grid{.device = device,
+                           .stream = context.stream,
+                           .blocks = static_cast<int>(blocks),
+                           .threads = kChunkThreads,
+                           .early = true};
   if (chunks <= UINT32_MAX) {
     runtime::launch<visit_chunks<uint32_t, Body>>(grid, body, extents, chunks);
   } else {

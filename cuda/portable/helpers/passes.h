@@ -49,11 +49,11 @@ void launch_if_wanted(const core::Launch& launch) {
 template <class... Configs>
 void launch_backward(const core::Launch& launch) {
   const runtime::OnDevice current(launch.device);
+  using First = std::tuple_element_t<0, std::tuple<Configs...>>;
+  if (First::kAddsDq) clear_dq_sums(launch);  // first, since no kernel starts early after a memset
   compute_statistics(launch);
   compute_dsinks(launch);
   survey_masks(launch);
-  using First = std::tuple_element_t<0, std::tuple<Configs...>>;
-  if (First::kAddsDq) clear_dq_sums(launch);
   (launch_if_wanted<Configs>(launch), ...);
   if (First::kAddsDq) finish_dq(launch, First::kSumOrder);
 }

@@ -38,6 +38,9 @@ __global__ void __launch_bounds__(kMostThreads) list(const __grid_constant__ Lis
   if (threadIdx.x < isa::kLanes) all_keys = cursors[threadIdx.x] = 0;
   __syncthreads();
   isa::await_earlier_kernels();
+  auto* table = reinterpret_cast<Piece*>(p.pieces.data);
+  const uint32_t room = schedule.table_entries;
+  for (uint32_t index = threadIdx.x; index < room; index += blockDim.x) table[index] = {};
 
   struct Owner {
     uint32_t tiles, keys;
@@ -75,12 +78,9 @@ __global__ void __launch_bounds__(kMostThreads) list(const __grid_constant__ Lis
     atomicAdd(cursor_for(owner, splits), owner.tiles * splits);
   });
   __syncthreads();
-  auto* table = reinterpret_cast<Piece*>(p.pieces.data);
-  const uint32_t room = schedule.table_entries;
   if (threadIdx.x < isa::kLanes) {  // the counts become starts
     const uint32_t count = cursors[threadIdx.x], end = isa::sum_up_to_lane(count);
     cursors[threadIdx.x] = end - count;
-    if (threadIdx.x == isa::kLanes - 1) table->owner = min(end, room);
   }
   __syncthreads();
   for_each_owner([&](uint32_t number, Owner owner) {
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kMostThreads) list(const __grid_constant__ Lis
     for (uint32_t tile = 0; tile < owner.tiles && index < room; ++tile) {
       const bool fits = splits <= room - index;
       for (uint32_t split = 0; split < splits && index < room; ++split)
-        table[1 + index++] = {number, tile, split, fits ? splits : 0};
+        table[index++] = {number, tile, split, fits ? splits : 0};
     }
   });
 }

@@ -2,7 +2,6 @@
 
 #include "portable/helpers/queue.h"
 #include "runtime/launch.cuh"
-#include "runtime/memory.h"
 
 namespace anyattn::portable {
 namespace {
@@ -46,6 +45,13 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+/// Unlike a memset, this lets the sweep start up meanwhile.
+__global__ void reset_queue(core::QueueHeader* header) {
+  isa::admit_next_kernel();
+  isa::await_earlier_kernels();
+  *header = {};
+}
+
 }  // namespace
 
 void prepare_queue(const core::Launch& launch, core::Side side, int rows) {
@@ -55,7 +61,12 @@ void prepare_queue(const core::Launch& launch, core::Side side, int rows) {
                                 side, rows, static_cast<uint32_t>(launch.of(side).table_entries),
                                 header);
   } else if (launch.of(side).queued) {
-    runtime::zero(header, sizeof(*header), launch.device, launch.context);
+    runtime::launch<reset_queue>({.device = launch.device,
+                                  .stream = launch.context.stream,
+                                  .blocks = 1,
+                                  .threads = 1,
+                                  .early = true},
+                                 header);
   }
 }
 

@@ -11,7 +11,7 @@
 namespace anyattn::portable {
 namespace {
 
-/// Padding gets statistics too, of whatever it holds. No kernel loads them.
+/// Padding gets statistics too, of whatever it holds. A kernel that loads them masks those rows.
 template <class T>
 struct Summarise {
   core::Operand dout, out, lse, dlse, statistics;

@@ -1,0 +1,71 @@
+// Handing tiles to a block's loader and math warps.
+//
+// Beside busy math warps, one thread takes longer to draw and describe a tile than they take over a
+// block of columns. So a dealer does it while the loader is still on the tile before. It sleeps on
+// a named barrier meanwhile: polling an mbarrier would slow the math warps down.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/work.cuh"
+#include "tile/ring.cuh"
+
+namespace anyattn::hopper {
+
+inline constexpr int kWorkStages = 4;
+
+/// The loader's request for the next work. It is made late, for balance.
+class Request {
+ public:
+  /// Blocks are loaded from last to first.
+  ANYATTN_DEVICE void make_near_end(int block) {
+    if (made_ || block > kBlocksAhead) return;
+    ptx::barrier_arrive(kBarrier, kThreads);
+    made_ = true;
+  }
+
+  ANYATTN_DEVICE static void wait() { ptx::barrier_sync(kBarrier, kThreads); }
+
+ private:
+  static constexpr int kBlocksAhead = 2;
+  static constexpr int kBarrier = 15;               // Turns has the first few
+  static constexpr int kThreads = 2 * ptx::kLanes;  // a barrier counts whole warps
+
+  bool made_ = false;
+};
+
+/// The dealer thread. A work's columns start on a multiple of `kAlignment`.
+template <class Config, int kAlignment = 1>
+ANYATTN_DEVICE void deal_tiles(const typename Config::Params& p, typename Config::Shared& shared) {
+  using Policy = typename Config::Policy;
+  constexpr int kMostHeads = Policy::kGeneral ? 1 : INT32_MAX;  // in a work
+  tile::Ring works(shared.work, shared.work_barriers);
+  for (uint32_t ticket = p.queue.first(); p.queue.has(ticket, p.problem); ticket = p.queue.draw()) {
+    const auto place = p.queue.locate(ticket, p.problem);
+    core::Span sources = p.queue.sources(place);
+    do {
+      attention::Work work = p.queue.work(place, sources, p.problem, kMostHeads);
+      if (!work.columns.empty()) work.columns.begin &= -kAlignment;
+      sources.begin += work.column_heads.size();
+      works.push_written([&](typename Policy::Work& slot) {
+        static_cast<attention::Work&>(slot) = work;
+        Policy::complete(slot, p.problem);  // which may yet find it empty
+      });
+      Request::wait();
+    } while (!sources.empty());
+  }
+  works.push_written([](typename Policy::Work& slot) { slot.rows = {}; });
+}
+
+/// The loader thread calls load(work, request) for each work that has columns.
+template <class Shared, class Load>
+ANYATTN_DEVICE void load_each_work(Shared& shared, Load load) {
+  tile::Ring works(shared.work, shared.work_barriers);
+  for (; !works.wait().rows.empty(); works.release_alone()) {
+    Request request;
+    if (!works.front().columns.empty()) load(works.front(), request);
+    request.make_near_end(0);
+  }
+}
+
+}  // namespace anyattn::hopper
