@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "anyattn/attention.h"
 #include "anyattn/cache.h"
@@ -9,6 +10,12 @@
 namespace anyattn::bindings {
 
 inline constexpr DLDataType kFloat8{10, 8, 1};  ///< e4m3fn, which DLPack 1.0 does not name
+
+/// Between [*batch, heads, tokens, dim] and [*batch, tokens, heads, dim].
+inline void swap_heads(Layout& layout) {
+  std::swap(layout.shape.rbegin()[1], layout.shape.rbegin()[2]);
+  std::swap(layout.strides.rbegin()[1], layout.strides.rbegin()[2]);
+}
 
 /// `source.get<T>(name)` gives an optional value, and `source.tensor(name)` a tensor or null.
 template <class Source>

@@ -128,8 +128,7 @@ class Tensor {
     layout_ = {borrowed_.dtype,
                {borrowed_.shape, borrowed_.shape + rank},
                {borrowed_.strides, borrowed_.strides + rank}};
-    std::swap(layout_.shape[rank - 3], layout_.shape[rank - 2]);
-    std::swap(layout_.strides[rank - 3], layout_.strides[rank - 2]);
+    bindings::swap_heads(layout_);
     borrowed_.shape = layout_.shape.data(), borrowed_.strides = layout_.strides.data();
   }
 

@@ -114,10 +114,7 @@ class Frame {
     for (int axis = rank - 1; axis > 0; --axis) {
       layout.strides[axis - 1] = layout.strides[axis] * layout.shape[axis];
     }
-    if (rank >= 3 && has_heads_first(name)) {
-      std::swap(layout.shape[rank - 3], layout.shape[rank - 2]);
-      std::swap(layout.strides[rank - 3], layout.strides[rank - 2]);
-    }
+    if (rank >= 3 && has_heads_first(name)) swap_heads(layout);
     tensor = {
         buffer.untyped_data(), device_, rank, to_dlpack(buffer.element_type()), layout.shape.data(),
         layout.strides.data(), 0};

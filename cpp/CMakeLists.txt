@@ -37,12 +37,14 @@ anyattn_add_objects(anyattn_core
   core/scoring.cpp
   core/strips.cpp
   core/tensor.cpp
+  core/tiles.cpp
   core/validate.cpp
   core/workload.cpp
   core/workspace.cpp
   cpu/host.cpp
   cpu/inference.cpp
   cpu/memory.cpp
+  cpu/scratch.cpp
   cpu/tasks.cpp
   cpu/thread_pool.cpp)
 set_source_files_properties(cpu/inference.cpp cpu/memory.cpp PROPERTIES

@@ -172,6 +172,11 @@ ANGLES = np.zeros((5, 4), np.float32)
         ({"slots": [1, 2], "starts": None}, ValueError, r"must be \(3, 2\), a slot for each"),
         ({"cu_seqlens": [0, 2]}, ValueError, "total tokens"),
         ({"k_descale": 2.0}, ValueError, "only float8 has a descale"),
+        (
+            {"k_cache": np.zeros((3, 9, 2, 64), ml_dtypes.float8_e4m3fn), "k_descale": 1e-50},
+            ValueError,
+            "within float32's range",
+        ),
         ({"rotary": ANGLES}, TypeError, r"a pair \(cos, sin\)"),
         ({"rotary": (np.zeros((9, 64)),) * 2}, ValueError, "at most 32 pairs"),
         (

@@ -36,6 +36,16 @@ def script(code, **environment):
     return done.stdout.strip()
 
 
+@pytest.mark.parametrize("queries", [3, 8, 20, 64, 100])
+def test_idle_threads_do_not_change_the_order_of_sums(monkeypatch, queries):
+    given = inputs("float32", queries, 4000, heads=1, batch=())
+    results = []
+    for threads in ("1", "24"):
+        monkeypatch.setenv("ANYATTN_NUM_THREADS", threads)
+        results.append(anyattn.attention(*given))
+    np.testing.assert_equal(*results)
+
+
 def test_results_do_not_depend_on_the_thread_count(monkeypatch):
     given = inputs("float32", 700, 900, batch=())
     results, tiles = [], set()
@@ -119,6 +129,21 @@ def test_ctrl_c_stops_a_long_call_and_other_threads_run_during_it():
         print(anyattn.attention(q, q, q).shape)
     """
     assert script(code) == "(1024, 8, 64)"
+
+
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_ctrl_c_stops_the_backward_pass_within_a_head(threads):
+    code = """
+    import signal, threading
+    x = np.broadcast_to(q[:1, :2, :8], (2**22, 2, 8))  # a head would take hours
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        anyattn.attention_backward(x, x, x, x, x, x[..., 0].T)
+    except KeyboardInterrupt:
+        print(anyattn.attention(q, q, q).shape)
+    """
+    assert script(code, ANYATTN_NUM_THREADS=threads) == "(1024, 8, 64)"
 
 
 def test_import_loads_no_framework():

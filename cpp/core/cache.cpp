@@ -1,6 +1,7 @@
 #include "anyattn/cache.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <optional>
 #include <vector>
 
@@ -38,7 +39,7 @@ class AppendInputs {
         sin_(named("rotary's sin", call.rotary.sin)) {
     require((call.v == nullptr) == (call.v_cache == nullptr),
             "only one of v and v_cache is given; pass both, or neither.");
-    require(call.v != nullptr || call.v_descale.index() == 0, "v_descale is given without v.");
+    require(call.v != nullptr || !is_given(call.v_descale), "v_descale is given without v.");
     find_batch();
     add_half({k_, cache_}, "k_descale", call.k_descale);
     if (call.v != nullptr)
@@ -90,6 +91,9 @@ class AppendInputs {
     check_shapes(half);
     check_types(half);
     half.descales = check_descale(descale_name, descale, half.cache, batch_, k_.size(kHead));
+    const double number = half.descales.number;
+    require(number >= FLT_MIN && number <= FLT_MAX, descale_name, " is ", number,
+            "; to divide by, it must be within float32's range.");
     halves_.push_back(half);
   }
 
@@ -117,8 +121,7 @@ class AppendInputs {
     const Tensor& cache = half.cache;
     const bool quantised = cache.dtype() == DType::kFloat8;
     check_floats(half.from, k_);
-    require<TypeError>(quantised || is_float(cache.dtype().value_or(DType::kBool)), cache.name(),
-                       " is ", cache.type_name(),
+    require<TypeError>(quantised || cache.holds_floats(), cache.name(), " is ", cache.type_name(),
                        "; it must be float8_e4m3fn, float16, bfloat16, float32 or float64.");
     check_placement(cache, k_);
     require<UnsupportedError>(
@@ -134,10 +137,7 @@ class AppendInputs {
     require(starts_ || slots_,
             "neither starts nor slots is given. Pass starts, the lengths before this call; for an "
             "empty cache that is 0.");
-    if (starts_) {
-      require(starts_->broadcasts_to(batch_), "starts has shape ", starts_->shape(),
-              "; it must be one integer, or broadcast to the batch shape ", Shape{batch_}, ".");
-    }
+    if (starts_) check_one_each(*starts_, batch_);
     if (slots_) {
       require(!table_, "slots and page_table are both given; a slot already names its page.");
       require(starts_.has_value() == cos_.has_value(),

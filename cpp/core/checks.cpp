@@ -32,6 +32,11 @@ std::optional<Tensor> named(const char* name, const DLTensor* tensor) {
   return tensor != nullptr ? std::optional(Tensor(name, tensor)) : std::nullopt;
 }
 
+void check_dtype(const Tensor& tensor, DType dtype) {
+  require<TypeError>(tensor.dtype() == dtype, tensor.name(), " is ", tensor.type_name(),
+                     "; it must be ", TypeName{to_dlpack(dtype)}, ".");
+}
+
 void check_device(const Tensor& tensor, const Tensor& first) {
   const DLDevice device = tensor.device(), expected = first.device();
   require(device.device_type == expected.device_type && device.device_id == expected.device_id,
@@ -54,30 +59,33 @@ void check_integers(const Tensor& tensor, const Tensor& first) {
 }
 
 void check_floats(const Tensor& tensor, const Tensor& first) {
-  require<TypeError>(is_float(tensor.dtype().value_or(DType::kBool)), tensor.name(), " is ",
-                     tensor.type_name(), "; it must be float16, bfloat16, float32 or float64.");
+  require<TypeError>(tensor.holds_floats(), tensor.name(), " is ", tensor.type_name(),
+                     "; it must be float16, bfloat16, float32 or float64.");
   check_placement(tensor, first);
 }
 
 Descales check_descale(const char* name, const Descale& descale, const Tensor& of,
                        std::vector<int64_t> batch, int64_t heads) {
-  const auto* number = std::get_if<double>(&descale);
-  const auto* given = std::get_if<const DLTensor*>(&descale);
-  if (number == nullptr && (given == nullptr || *given == nullptr)) return {};
+  if (!is_given(descale)) return {};
   require(of.dtype() == DType::kFloat8, name, " is given, but ", of.name(), " is ", of.type_name(),
           "; only float8 has a descale.");
-  if (number != nullptr) {
+  if (const auto* number = std::get_if<double>(&descale)) {
     require(*number > 0 && std::isfinite(*number), name, " is ", *number,
             "; it must be positive and finite.");
     return {*number};
   }
-  const Tensor tensor(name, *given);
+  const Tensor tensor(name, tensor_in(descale));
   check_floats(tensor, of);
   batch.push_back(heads);
   require(tensor.broadcasts_to(batch), name, " has shape ", tensor.shape(),
           "; it must be a number, or broadcast to ", Shape{batch},
           ", which is (*batch, key heads).");
   return {1, tensor};
+}
+
+void check_one_each(const Tensor& tensor, std::span<const int64_t> batch) {
+  require(tensor.broadcasts_to(batch), tensor.name(), " has shape ", tensor.shape(),
+          "; it must be one integer, or broadcast to the batch shape ", Shape{batch}, ".");
 }
 
 int64_t check_offsets_shape(const Tensor& offsets) {
@@ -120,6 +128,10 @@ std::vector<int64_t> shape_of(const Tensor& tensor) {
 
 Strides strides_of_rows(const Tensor& tensor) {
   return {{}, tensor.stride(kToken), tensor.stride(kHead), tensor.stride(kColumn)};
+}
+
+Strides strides_of_lse(const Tensor& tensor) {
+  return {.token = tensor.stride(-1), .head = tensor.stride(-2)};
 }
 
 DType lse_dtype_for(DType dtype) {

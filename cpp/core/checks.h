@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "anyattn/attention.h"
@@ -20,6 +21,20 @@ inline constexpr int64_t kLongestAxis = std::numeric_limits<int32_t>::max();
 /// Empty for a null tensor.
 std::optional<Tensor> named(const char* name, const DLTensor* tensor);
 
+template <class Variant>
+const DLTensor* tensor_in(const Variant& option) {
+  const auto* tensor = std::get_if<const DLTensor*>(&option);
+  return tensor != nullptr ? *tensor : nullptr;
+}
+
+/// A null tensor is as good as none.
+template <class Variant>
+bool is_given(const Variant& option) {
+  return std::holds_alternative<const DLTensor*>(option) ? tensor_in(option) != nullptr
+                                                         : option.index() != 0;
+}
+
+void check_dtype(const Tensor& tensor, DType dtype);
 void check_device(const Tensor& tensor, const Tensor& first);
 /// Also that its address is fit for its type.
 void check_placement(const Tensor& tensor, const Tensor& first);
@@ -37,6 +52,8 @@ struct Descales {
 Descales check_descale(const char* name, const Descale& descale, const Tensor& of,
                        std::vector<int64_t> batch, int64_t heads);
 
+/// That it has an element for each sequence, or broadcasts to that.
+void check_one_each(const Tensor& tensor, std::span<const int64_t> batch);
 /// Returns the number of sequences.
 int64_t check_offsets_shape(const Tensor& offsets);
 void check_page_table(const Tensor& table, std::span<const int64_t> batch, int64_t page_size);
@@ -47,6 +64,7 @@ void check_workspace(const Context& context, size_t bytes);
 
 std::vector<int64_t> shape_of(const Tensor& tensor);
 Strides strides_of_rows(const Tensor& tensor);
+Strides strides_of_lse(const Tensor& tensor);
 DType lse_dtype_for(DType dtype);
 /// From [*batch, Sq, H, D] to [*batch, H, Sq].
 std::vector<int64_t> lse_shape_for(std::span<const int64_t> shape);

@@ -34,9 +34,7 @@ std::vector<IndexOption> index_options(const Options& options) {
   const auto add = [&](const char* name, const DLTensor* tensor, Member operand) {
     if (tensor != nullptr) found.push_back({{name, tensor}, operand});
   };
-  if (const auto* offsets = std::get_if<const DLTensor*>(&options.q_offset)) {
-    add("q_offset", *offsets, &Problem::q_offsets);
-  }
+  add("q_offset", tensor_in(options.q_offset), &Problem::q_offsets);
   add("q_lengths", options.q_lengths, &Problem::q_lengths);
   add("kv_lengths", options.kv_lengths, &Problem::kv_lengths);
   add("kv_starts", options.kv_starts, &Problem::kv_starts);
@@ -131,11 +129,8 @@ void check_sizes(const Inputs& in) {
 }
 
 void check_index_option(const IndexOption& option, const Inputs& in) {
-  const Tensor& tensor = option.tensor;
-  in.check_integers(tensor);
-  if (option.is_offsets()) return;
-  require(tensor.broadcasts_to(in.batch), tensor.name(), " has shape ", tensor.shape(),
-          "; it must be one integer, or broadcast to the batch shape ", Shape{in.batch}, ".");
+  in.check_integers(option.tensor);
+  if (!option.is_offsets()) check_one_each(option.tensor, in.batch);
 }
 
 void check_options(const Options& options) {
@@ -160,7 +155,7 @@ void check_positions_are_meant(const Inputs& in) {
                           options.chunk || options.alibi_slopes != nullptr;
   const bool padded =
       options.cu_seqlens_q == nullptr && options.cu_seqlens_k == nullptr && !in.page_table;
-  const bool placed = options.q_lengths != nullptr || options.q_offset.index() != 0;
+  const bool placed = options.q_lengths != nullptr || is_given(options.q_offset);
   const int64_t length = in.q.size(kToken);
   require(!positional || !padded || placed || options.kv_lengths == nullptr || length <= 1 ||
               length != in.k.size(kToken),

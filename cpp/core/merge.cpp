@@ -118,8 +118,7 @@ class MergeInputs {
   [[nodiscard]] Layout sum_layout() const { return dense("out", lse_dtype_for(dtype_), shape_); }
 
   void check_lse(const Tensor& lse, const Sizes& shape) const {
-    require<TypeError>(lse.dtype() == lse_dtype_for(dtype_), lse.name(), " is ", lse.type_name(),
-                       "; it must be ", TypeName{to_dlpack(lse_dtype_for(dtype_))}, ".");
+    check_dtype(lse, lse_dtype_for(dtype_));
     check_placement(lse, first());
     require(shape == lse_shape_for(shape_), lse.name(), " has shape ", lse.shape(),
             "; for an out of shape ", Shape{shape_}, " each lse must be ",
@@ -165,15 +164,12 @@ class MergeInputs {
               const Device& device, const Context& context) const {
     Merging m{.extents = {{}, out.size(kToken), out.size(kHead), out.size(kColumn)}};
     Binder binder{std::span(shape_).first(shape_.size() - 3)};
-    const auto bind_lse = [&](Operand& operand, const Tensor& tensor) {
-      binder.bind(operand, tensor, 2, {.token = tensor.stride(-1), .head = tensor.stride(-2)});
-    };
     binder.bind(m.out, out, 3, strides_of_rows(out));
-    if (lse) bind_lse(m.lse, *lse);
+    if (lse) binder.bind(m.lse, *lse, 2, strides_of_lse(*lse));
     for (const Part& part : parts) {
       Merging::Stack& stack = m.stacks[m.stack_count++];
       binder.bind(stack.out, part.out, 3, strides_of_rows(part.out));
-      bind_lse(stack.lse, part.lse);
+      binder.bind(stack.lse, part.lse, 2, strides_of_lse(part.lse));
       if (!part.stacked) continue;
       stack.count = part.out.size(0);
       stack.out_step = part.out.stride(0), stack.lse_step = part.lse.stride(0);

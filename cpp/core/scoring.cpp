@@ -65,10 +65,8 @@ void check_like_scores(const Tensor& tensor, const Inputs& in) {
        advice_for(tensor, scores, in.batch.size()));
 }
 
-bool holds_floats(const Tensor& tensor) { return is_float(tensor.dtype().value_or(DType::kBool)); }
-
 void check_bias(const Tensor& bias, const Inputs& in) {
-  require<TypeError>(holds_floats(bias), "bias is ", bias.type_name(),
+  require<TypeError>(bias.holds_floats(), "bias is ", bias.type_name(),
                      "; it must be float16, bfloat16, float32 or float64. Pass booleans as mask.");
   check_like_scores(bias, in);
 }
@@ -76,7 +74,7 @@ void check_bias(const Tensor& bias, const Inputs& in) {
 void check_mask(const Tensor& mask, const Inputs& in) {
   require<TypeError>(mask.dtype() == DType::kBool, "mask is ", mask.type_name(),
                      "; it must be bool, with True for the keys to keep. ",
-                     holds_floats(mask) ? "Pass an additive mask as bias." : "Write mask != 0.");
+                     mask.holds_floats() ? "Pass an additive mask as bias." : "Write mask != 0.");
   check_like_scores(mask, in);
 }
 
@@ -133,12 +131,6 @@ void check_numbers(const Options& options) {
     require(std::ranges::min(four) >= 0, "dropout_offset is ", Shape{four},
             "; none of (batch, head, query, key) may be negative.");
   }
-}
-
-template <class Variant>
-const DLTensor* tensor_in(const Variant& option) {
-  const auto* tensor = std::get_if<const DLTensor*>(&option);
-  return tensor != nullptr ? *tensor : nullptr;
 }
 
 }  // namespace

@@ -56,6 +56,7 @@ class Tensor {
   [[nodiscard]] std::optional<DType> dtype() const { return dtype_; }
   [[nodiscard]] TypeName type_name() const { return {tensor_->dtype}; }
   [[nodiscard]] int64_t element_bytes() const { return (tensor_->dtype.bits + 7) / 8; }
+  [[nodiscard]] bool holds_floats() const { return dtype_ && is_float(*dtype_); }
   /// Pinned host memory counts as the CPU's, and managed memory as its GPU's.
   [[nodiscard]] DLDevice device() const;
 

@@ -72,9 +72,9 @@ class Builder {
 
   /// lse, or its gradient.
   void add_like_lse(Member operand, const Tensor& tensor, Access access) {
-    require_dtype(tensor, in_.lse_dtype());
+    check_dtype(tensor, in_.lse_dtype());
     check(tensor, in_.lse_shape(), access);
-    bind(operand, tensor, access, 2, {.token = tensor.stride(-1), .head = tensor.stride(-2)});
+    bind(operand, tensor, access, 2, strides_of_lse(tensor));
   }
 
   void add_gradients(const Backward& call) {
@@ -83,7 +83,7 @@ class Builder {
       if (given == nullptr) return;
       if (!of) fail(name, " is asked for, but the options have no ", name + 1, ".");
       const Tensor tensor(name, given);
-      require_dtype(tensor, of->dtype().value_or(in_.dtype));
+      check_dtype(tensor, of->dtype().value_or(in_.dtype));
       check(tensor, shape_of(*of), Access::kWrite);
       (this->*bind_as)(operand, tensor, Access::kWrite);
     };
@@ -104,11 +104,6 @@ class Builder {
   }
 
  private:
-  static void require_dtype(const Tensor& tensor, DType dtype) {
-    require<TypeError>(tensor.dtype() == dtype, tensor.name(), " is ", tensor.type_name(),
-                       "; it must be ", TypeName{to_dlpack(dtype)}, ".");
-  }
-
   /// Outputs are added after all inputs, so each is compared with everything before it.
   void check(const Tensor& tensor, const std::vector<int64_t>& shape, Access access) const {
     require(std::ranges::equal(tensor.shape().sizes, shape), tensor.name(), " has shape ",

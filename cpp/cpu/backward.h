@@ -11,6 +11,7 @@
 
 #include "cpu/slopes.h"
 #include "cpu/tasks.h"
+#include "cpu/thread_pool.h"
 
 namespace anyattn::cpu::ANYATTN_ISA {
 
@@ -51,7 +52,8 @@ class Backward {
       const int64_t tile = task_.tile.queries;
       const int64_t end = task_.whole ? head.rows() : head.first_row_of(queries.end);
       int64_t row = task_.whole ? 0 : head.first_row_of(queries.begin) / tile * tile;
-      for (; row < end; row += tile) sweep(head, row, lesser(row + tile, head.rows()), keys);
+      for (; row < end && !is_abandoned(); row += tile)
+        sweep(head, row, lesser(row + tile, head.rows()), keys);
     }
     store_keys(owner, p_.dk, p_.dim, dk_, narrowed<Real>(p_.scale));
     store_keys(owner, p_.dv, p_.value_dim, dv_, 1);

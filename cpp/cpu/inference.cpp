@@ -7,7 +7,7 @@
 #include "core/appending.h"
 #include "core/merging.h"
 #include "cpu/rows.h"
-#include "cpu/tasks.h"
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 namespace anyattn::cpu {
@@ -21,9 +21,9 @@ constexpr int64_t kElementsPerTask = 1 << 16;
 
 /// Some rows of the calling thread's own.
 template <class Real>
-class Scratch {
+class OwnRows {
  public:
-  Scratch(int rows, int64_t columns)
+  OwnRows(int rows, int64_t columns)
       : vectors_(core::ceil_div<int64_t>(columns, baseline::kLanes<Real>)),
         first_(reinterpret_cast<baseline::Vector<Real>*>(
             thread_scratch(rows * vectors_ * baseline::kVectorBytes))) {}
@@ -44,19 +44,17 @@ void for_each_token(const core::Extents& extents, const core::Device& device,
   const int64_t tokens = extents.batch.product() * extents.token;
   const int64_t each = core::ceil_div(kElementsPerTask, extents.head * extents.column);
   const int64_t tasks = core::ceil_div(tokens, each);
-  const int64_t threads = context.threads > 0 ? context.threads : device.processors;
-  parallel_for(tasks, static_cast<int>(core::clamp<int64_t>(tasks, 1, threads)), context,
-               [&](int64_t task) {
-                 for (int64_t i = task * each; i < std::min(tokens, (task + 1) * each); ++i)
-                   visit(extents.batch.at(i / extents.token), i % extents.token);
-               });
+  parallel_for(tasks, device.processors, context, [&](int64_t task) {
+    for (int64_t i = task * each; i < std::min(tokens, (task + 1) * each); ++i)
+      visit(extents.batch.at(i / extents.token), i % extents.token);
+  });
 }
 
 template <class Real>
 void append_token(const Appending& a, const Appending::Half& half, Batch at, int64_t token,
                   const Appending::Place& place) {
   enum Row : uint8_t { kGiven, kResult, kCos, kSin, kRows };
-  const Scratch<Real> rows(kRows, half.dim);
+  const OwnRows<Real> rows(kRows, half.dim);
   if (half.pairs > 0) {
     load_row<Real>(a.cos, a.cos.row({}, a.angles_of(place), 0), half.pairs, rows[kCos]);
     load_row<Real>(a.sin, a.sin.row({}, a.angles_of(place), 0), half.pairs, rows[kSin]);
@@ -97,7 +95,7 @@ void merge_row(const Merging& m, Batch at, int64_t token, int64_t head) {
   if (top == -kInfinity<Real>) top = 0;
   for_each_part([&](Real lse, const auto&...) { total += std::exp(lse - top); });
 
-  const Scratch<Real> rows(2, m.extents.column);
+  const OwnRows<Real> rows(2, m.extents.column);
   std::fill_n(rows[0], rows.vectors(), baseline::Vector<Real>{});
   for_each_part([&](Real lse, const core::Operand& out, const std::byte* row) {
     const Real weight = std::exp(lse - top);

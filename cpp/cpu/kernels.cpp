@@ -4,6 +4,7 @@
 #include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/logit_gradients.h"
+#include "cpu/scratch.h"
 
 namespace anyattn::cpu {
 namespace ANYATTN_ISA {

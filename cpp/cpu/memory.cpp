@@ -4,7 +4,7 @@
 
 #include "cpu/matrix.h"
 #include "cpu/rows.h"
-#include "cpu/tasks.h"
+#include "cpu/scratch.h"
 
 namespace anyattn::cpu {
 namespace {

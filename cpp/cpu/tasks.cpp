@@ -2,45 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <memory>
-#include <new>
 #include <vector>
 
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 namespace anyattn::cpu {
 namespace {
 
 using core::Side;
-
-class Scratch {
- public:
-  std::byte* get(size_t bytes) {
-    if (bytes > bytes_ || !memory_) {
-      memory_.reset();
-      memory_.reset(static_cast<std::byte*>(operator new(bytes, kAlignment)));
-      bytes_ = bytes;
-    }
-    return memory_.get();
-  }
-
-  /// A thread keeps what a tile needs, but not a long sequence's gradients.
-  void trim() {
-    if (bytes_ > kMostKept) memory_.reset();
-  }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  static constexpr size_t kMostKept = size_t{16} << 20;
-  struct Free {
-    void operator()(std::byte* memory) const { operator delete(memory, kAlignment); }
-  };
-
-  std::unique_ptr<std::byte, Free> memory_;
-  size_t bytes_ = 0;
-};
-
-thread_local Scratch scratch;
 
 /// The scores of one head, near enough.
 double cost_of(const core::Problem& p, core::Batch at) {
@@ -100,6 +70,12 @@ class TaskList {
 
   [[nodiscard]] int64_t count() const { return count_; }
 
+  /// Whether some task, a whole head, takes more than about a tenth of a second.
+  [[nodiscard]] bool are_long() const {
+    const auto each = static_cast<double>(p_.group_size() * (int64_t{p_.dim} + p_.value_dim));
+    return std::ranges::any_of(entries_, [&](auto& x) { return x.whole && x.cost * each > 2e9; });
+  }
+
   [[nodiscard]] Task at(int64_t index) const {
     const Entry& entry = *(std::ranges::upper_bound(entries_, index, {}, &Entry::first_task) - 1);
     const int64_t head = (index - entry.first_task) / entry.tiles;
@@ -144,10 +120,11 @@ void run_tasks(const core::Launch& launch, void (*run)(const Task&)) {
   const WholeHeads whole(launch);
   const auto run_side = [&](Side side) {
     const TaskList tasks(launch, side, whole);
-    parallel_for(tasks.count(), launch.of(side).workers, launch.context, [&](int64_t index) {
+    const auto task = [&](int64_t index) {
       run(tasks.at(index));
-      scratch.trim();
-    });
+      trim_thread_scratch();
+    };
+    parallel_for(tasks.count(), launch.of(side).workers, launch.context, task, tasks.are_long());
   };
   if (p.dk.present || p.dv.present) run_side(Side::kKeys);
   if (p.pass == core::Pass::kForward || p.dq.present) run_side(Side::kQueries);
@@ -170,10 +147,8 @@ void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient,
                  run({launch.problem, tile, own.batch.at(head / own.head), head % own.head,
                       part(index / across % down, tile.queries, own.token),
                       part(index % across, tile.keys, own.column)});
-                 scratch.trim();
+                 trim_thread_scratch();
                });
 }
-
-std::byte* thread_scratch(size_t bytes) { return scratch.get(bytes); }
 
 }  // namespace anyattn::cpu

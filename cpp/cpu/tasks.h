@@ -1,7 +1,6 @@
 // Cutting a launch into tasks for the threads. It is the same for every instruction set.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "core/kernel.h"
@@ -37,8 +36,5 @@ struct OwnedTask {
 /// Runs a task for each tile of that gradient, if it is asked for.
 void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient,
                      void (*run)(const OwnedTask&));
-
-/// The calling thread's own memory, aligned to 64 bytes. It holds whatever its last use left.
-std::byte* thread_scratch(size_t bytes);
 
 }  // namespace anyattn::cpu

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -19,6 +21,8 @@
 namespace anyattn::cpu {
 namespace {
 
+thread_local const std::atomic<bool>* abandoned = nullptr;
+
 struct Job {
   int64_t count;
   const Context& context;
@@ -26,22 +30,38 @@ struct Job {
   std::atomic<int64_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr failure{};        // set by whoever sets `failed`
-  std::optional<Affinity> affinity{};  // the caller's, for its helpers
-  int openings = 0;                    // these two are guarded by the pool's mutex
+  std::optional<Affinity> affinity{};  // these two are the caller's, for its helpers
+  std::fenv_t arithmetic{};
+  int openings = 0;  // these two are guarded by the pool's mutex
   int helpers = 0;
 
   /// Takes tasks until none is left. After a failure no more are handed out.
-  void work(bool polls_cancel) noexcept {
+  void work(bool is_caller) noexcept {
+    for (int64_t index = next++; index < count; index = next++) {
+      if (is_caller) poll();
+      if (failed) break;
+      abandoned = &failed;
+      attempt([&] { task(index); });
+    }
+    abandoned = nullptr;
+  }
+
+  void poll() noexcept {
+    attempt([&] {
+      if (!failed && context.cancel && context.cancel())
+        core::fail<Cancelled>("the call was cancelled.");
+    });
+  }
+
+  void attempt(const auto& step) noexcept {
     try {
-      for (int64_t index = next++; index < count && !failed; index = next++) {
-        const auto& cancel = context.cancel;
-        if (polls_cancel && cancel && cancel()) core::fail<Cancelled>("the call was cancelled.");
-        task(index);
-      }
+      step();
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   }
+
+  [[nodiscard]] bool has_ended() const { return helpers == 0 && (failed || next >= count); }
 };
 
 class Pool {
@@ -58,23 +78,31 @@ class Pool {
     return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
   }
 
-  void run(Job& job, int helpers) {
+  void run(Job& job, int helpers, bool caller_works) {
     job.affinity.emplace();
+    std::fegetenv(&job.arithmetic);
     std::unique_lock lock(mutex_);
     grow_to(helpers);
+    caller_works |= threads_ == 0;
     job.openings = helpers;
     open_.push_back(&job);
     lock.unlock();
     for (int i = 0; i < helpers; ++i) posted_.notify_one();
 
-    job.work(true);
+    if (caller_works) job.work(true);
 
     lock.lock();
+    while (!left_.wait_for(lock, kPollingPeriod, [&] { return job.has_ended(); })) {
+      lock.unlock();
+      job.poll();
+      lock.lock();
+    }
     std::erase(open_, &job);
-    left_.wait(lock, [&] { return job.helpers == 0; });
   }
 
  private:
+  static constexpr std::chrono::milliseconds kPollingPeriod{20};
+
   void grow_to(int threads) {
     try {
       for (; threads_ < threads; ++threads_) std::thread([this] { help(); }).detach();
@@ -96,6 +124,7 @@ class Pool {
       if (--job.openings == 0) open_.erase(open_.begin());
       lock.unlock();
       if (job.affinity) affinity.follow(*job.affinity);
+      std::fesetenv(&job.arithmetic);
       job.work(false);
       lock.lock();
       if (--job.helpers == 0) left_.notify_all();
@@ -111,16 +140,19 @@ class Pool {
 }  // namespace
 
 void parallel_for(int64_t count, int threads, const Context& context,
-                  const std::function<void(int64_t)>& task) {
+                  const std::function<void(int64_t)>& task, bool are_long) {
   if (context.threads > 0) threads = std::min(threads, context.threads);
   threads = static_cast<int>(std::min<int64_t>(threads, count));
   Job job{count, context, task};
-  if (threads > 1) {
-    Pool::instance().run(job, threads - 1);
+  const bool caller_works = !are_long || !context.cancel;
+  if (const int helpers = caller_works ? threads - 1 : threads; helpers > 0) {
+    Pool::instance().run(job, helpers, caller_works);
   } else {
     job.work(true);
   }
   if (job.failure) std::rethrow_exception(job.failure);
 }
+
+bool is_abandoned() { return abandoned != nullptr && *abandoned; }
 
 }  // namespace anyattn::cpu
