@@ -62,6 +62,17 @@ def test_masks(torch_backend):
         assert_same(out, formula(*given, attn_mask=same), given)
 
 
+@pytest.mark.filterwarnings("ignore:Lower right")
+@pytest.mark.parametrize(("queries", "keys"), [(20, 50), (50, 20)])
+def test_both_causal_masks_apply(queries, keys):
+    from torch.nn.attention import bias
+
+    q, kv = torch.randn(2, queries, 8), torch.randn(2, keys, 8)
+    both = torch.ones(queries, keys, dtype=torch.bool).tril().tril(keys - queries)
+    out = scaled_dot_product_attention(q, kv, kv, bias.causal_lower_right(queries, keys), 0, True)
+    torch.testing.assert_close(out, scaled_dot_product_attention(q, kv, kv, both))
+
+
 def test_dropout_follows_the_generator(torch_backend):
     q, k, v = randn(torch_backend, *[(2, 4, 20, 32)] * 3)
     torch.manual_seed(1)

@@ -177,3 +177,28 @@ def test_refusals(torch_backend, one_rank):
         distributed.all_to_all_attention(x, x, x, is_causal=True)
     with pytest.raises(ValueError, match="must name a mesh axis"):
         distributed.ring_attention(*[jax.numpy.zeros(x.shape)] * 3, group="x")
+    with pytest.raises(anyattn.UnsupportedError, match="must be PyTorch's or JAX's"):
+        distributed.ring_attention(
+            *[pytest.importorskip("array_api_strict").zeros((1, 3, 2, 8))] * 3
+        )
+
+
+def test_a_ring_of_float8_gives_bfloat16(torch_backend, one_rank):
+    given = [torch_backend.put(x).to(torch.float8_e4m3fn) for x in ranks.inputs("float32", 64)]
+    torch.testing.assert_close(distributed.ring_attention(*given), anyattn.attention(*given))
+
+
+def test_a_ring_refuses_the_slopes_gradient(one_rank):
+    q, slopes = np.ones((1, 4, 2, 8), np.float32), np.ones(2, np.float32)
+    spec = PartitionSpec(None, "x")
+    attend = jax.shard_map(
+        lambda q, x: distributed.ring_attention(q, q, q, group="x", alibi_slopes=x),
+        mesh=Mesh(np.array(jax.devices("cpu")[:2]), "x"),
+        in_specs=(spec, PartitionSpec()),
+        out_specs=spec,
+    )
+    with pytest.raises(anyattn.UnsupportedError, match="alibi_slopes"):
+        jax.jit(jax.grad(lambda x: attend(q, x).sum()))(slopes)
+    learned = torch.tensor(slopes, requires_grad=True)
+    with pytest.raises(anyattn.UnsupportedError, match="alibi_slopes"):
+        distributed.ring_attention(*[torch.tensor(q)] * 3, alibi_slopes=learned)

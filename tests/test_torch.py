@@ -53,6 +53,28 @@ def test_out_under_compile(torch_backend):
     assert torch.equal(out, anyattn.attention(q, k, v))
 
 
+def test_lists_mean_the_same_under_compile(torch_backend):
+    given = [torch_backend.put(x) for x in inputs(torch_backend.dtype, 20)]
+
+    def attend(*given):
+        return anyattn.attention(*given, sinks=[0, 1], alibi_slopes=[0.3, 0.1])
+
+    compiled = torch.compile(attend, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(*given), attend(*given))
+
+
+def test_explain_follows_the_deterministic_switch():
+    if "sm90a" not in anyattn.build_info().targets:
+        pytest.skip("needs a build for sm90a")
+    given = [torch.empty(1, 4096, 8, 64, dtype=torch.bfloat16)] * 3
+    assert "atomic" in anyattn.explain(*given, backward=True, target="sm90").kernel
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "atomic" not in anyattn.explain(*given, backward=True, target="sm90").kernel
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_side_stream(torch_cuda):
     q, k, v = tensors(torch_cuda, 300, batch=(40,))
     want = anyattn.attention(q, k, v, causal=True)
@@ -108,3 +130,29 @@ def test_tracing_does_not_read_the_table_of_modules():
     sources = [guard.name for guard in found.out_guards]
     assert any("anyattn" in source for source in sources)
     assert not any(".modules" in source for source in sources)
+
+
+@pytest.mark.parametrize("kind", ["dense", "copied", "masked", "strips"])
+def test_kernels_that_start_early_see_what_the_one_before_wrote(torch_cuda, kind):
+    """Each call reads the last one's results, and they reuse one workspace's memory."""
+    q, k, v = tensors(torch_cuda, 700, heads=8, dim=60 if kind == "copied" else 64, batch=(9,))
+    keep = torch.rand(9, 1, 1, 700, device="cuda") < 0.9
+    bias = torch.randn(8, 700, 700, device="cuda")
+    options = {"masked": {"mask": keep}, "strips": {"mask": keep, "bias": bias}}.get(kind, {})
+
+    def chain(pause):
+        x = q
+        for _ in range(4):
+            out, lse = anyattn.attention(x, k, v, scale=1, return_lse=True, **options)
+            pause()
+            saved = x, k, v, out, lse
+            x = anyattn.attention_backward(out, *saved, scale=1, deterministic=True, **options).v
+            pause()
+        return x
+
+    wanted, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(found, wanted)

@@ -193,7 +193,7 @@ def triangle_attention(
         out, `[B, N, H, Sq, D]`, with its axes in q's order in memory; or `(out, lse)`.
     """
     options = {"bias": bias, "mask": mask, "scale": scale}
-    options |= {"deterministic": deterministic, "precision": precision}
+    options.update({"deterministic": deterministic, "precision": precision})
     framework, call = _describe_forward(q, k, v, return_lse, None, None, options)
     for name, array in call.arrays.items():
         # With fewer axes, a pair mask [B, N, S] would broadcast as [H, Sq, Sk].

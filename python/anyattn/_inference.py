@@ -49,7 +49,7 @@ def append_kv(
     """
     framework = _frameworks.of("k", k)
     arrays: dict[str, Any] = {"k": k, "k_cache": k_cache}
-    arrays |= {name: x for name, x in (("v", v), ("v_cache", v_cache)) if x is not None}
+    arrays.update({name: x for name, x in (("v", v), ("v_cache", v_cache)) if x is not None})
     settings: dict[str, Any] = {
         "rotary_interleaved": _options.flag("rotary_interleaved", rotary_interleaved)
     }
@@ -100,7 +100,7 @@ def merge(
     first = parts.outs[0]
     framework = _frameworks.of("outs", first)
     arrays = {f"outs[{i}]": x for i, x in enumerate(parts.outs)}
-    arrays |= {f"lses[{i}]": x for i, x in enumerate(parts.lses)}
+    arrays.update({f"lses[{i}]": x for i, x in enumerate(parts.lses)})
     _frameworks.require_same(framework, arrays if out is None else arrays | {"out": out}, "outs[0]")
     dtype = None if out_dtype is None else framework.dtype_name(out_dtype, first)
     return framework.merge(parts, out, dtype)

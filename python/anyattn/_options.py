@@ -119,7 +119,7 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         elif name == "precision":
             settings["tf32"] = _is_tf32(value)
         elif name == "key_range":
-            arrays |= _key_range(value)
+            arrays.update(_key_range(value))
         elif name in ("bias", "mask", *REALS):
             arrays[name] = _array(name, value)
         elif name == "seed" and not is_array(value):
@@ -128,11 +128,11 @@ def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             if any(is_array(x) for x in sequence(name, value, 4, "(batch, head, query, key)")):
                 arrays[name] = value
             else:
-                settings |= {
-                    n: integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)
-                }
+                settings.update(
+                    {n: integer(name, x) for n, x in zip(DROPOUT_OFFSETS, value, strict=True)}
+                )
         elif name == "window":
-            settings |= _window(value)
+            settings.update(_window(value))
         elif name in _HINTS:
             if not is_array(value):  # reading one would wait for the device
                 settings[name] = integer(name, value)

@@ -21,7 +21,7 @@ _by_type: dict[type, Framework] = {}
 def of(name: str, array: object) -> Framework:
     # First, so that torch.compile can trace it. That fails at random on a look into sys.modules,
     # which may grow meanwhile.
-    if hasattr(array, "untyped_storage"):
+    if hasattr(array, "is_leaf"):
         import torch
 
         import anyattn._frameworks.torch as pytorch  # `from` would take several times as long

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .. import _core
 from .._info import CUDA
 from .._options import from_list
 from .base import EagerFramework
-from .layouts import Layout
+from .layouts import Layout, in_memory_order
 
 _LEGACY_DEFAULT_STREAM = 1  # to DLPack and to CUDA alike
 
@@ -19,17 +19,6 @@ def capsule(array: Any, stream: int | None = None) -> object:
         return array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
         return array.__dlpack__(stream=stream)
-
-
-def in_memory_order(
-    layout: Layout, empty: Callable[[tuple[int, ...]], Any], permute: Callable[[Any, Any], Any]
-) -> Any:
-    """Allocate a dense layout as a row-major array with its axes permuted."""
-    shape, strides, _ = layout
-    axes = range(len(shape))
-    order = sorted(axes, key=lambda axis: -strides[axis])
-    array = empty(tuple(shape[axis] for axis in order))
-    return array if order == list(axes) else permute(array, tuple(map(order.index, axes)))
 
 
 class ArrayApi(EagerFramework):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def with_heads_swapped(
     return {name: swap(x) if name in _LIKE_Q else x for name, x in arrays.items()}
 
 
-class Call(NamedTuple):
+@dataclass  # an older torch.compile cannot trace a named tuple's properties
+class Call:
     """Either pass. Arrays and options have the names that the C++ API gives them."""
 
     arrays: dict[str, Any]  # the inputs, the options that are arrays, and any `out=`
@@ -52,9 +54,12 @@ class Call(NamedTuple):
     def drops(self) -> bool:
         return bool(self.settings.get("dropout", 0) > 0)
 
+    def changed(self, **fields: Any) -> Call:
+        return replace(self, **fields)
+
     def allowing_tf32(self) -> Call:
         """Return the call as a framework's switch leaves it: its own `precision` comes first."""
-        return self._replace(settings={"tf32": True} | self.settings)
+        return self.changed(settings={"tf32": True} | self.settings)
 
     @property
     def given_out(self) -> Any:
@@ -147,11 +152,15 @@ class EagerFramework(Framework):
 
     def launch(self, call: Call, heads_first: bool = False) -> dict[str, Any]:
         """Plan, allocate and run. `heads_first` says how q, k and v lie, but not the results."""
-        arrays, settings, wanted, out_dtype = call
-        out = call.given_out
+        arrays, settings, out_dtype, out = (
+            call.arrays,
+            call.settings,
+            call.out_dtype,
+            call.given_out,
+        )
         if out is not None or out_dtype is not None:  # the core does not know their rules
             output_layouts(settings | {n: self.tensor(n, x) for n, x in arrays.items()}, call)
-        results = _core.launch(self, arrays, settings, wanted, out_dtype, heads_first)
+        results = _core.launch(self, arrays, settings, call.results, out_dtype, heads_first)
         return results if out is None else {"out": out} | results
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
@@ -199,7 +208,7 @@ def plan_call(
 def plan_either(arguments: dict[str, Any], call: Call, target: str, backward: bool) -> _core.Plan:
     """Plan for `target`, or if that is empty for the arrays' device. dout is laid out like out."""
     if backward:
-        layouts = output_layouts(arguments, call._replace(results=("out", "lse")))
+        layouts = output_layouts(arguments, call.changed(results=("out", "lse")))
         arguments = _with_stand_ins(arguments, layouts)
         arguments["dout"] = arguments["out"]
         call = Call(arguments, {}, every_gradient(arguments))

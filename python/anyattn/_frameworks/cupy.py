@@ -11,9 +11,8 @@ import numpy as np
 
 from .. import _core
 from .._options import from_list
-from .array_api import in_memory_order
 from .base import Call, EagerFramework
-from .layouts import Layout
+from .layouts import Layout, in_memory_order
 from .numpy import export_any_dtype
 
 _NO_SYNC = -1

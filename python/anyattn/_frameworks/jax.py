@@ -27,21 +27,25 @@ _ALLOW_TF32 = (
 )
 
 
+def refuse_learned_slopes(*_: Any) -> NoReturn:
+    raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Call jax.lax.stop_gradient on"))
+
+
 def _launch(call: Call) -> Arrays:
     """Run either pass, with a rule for vmap and no derivative."""
-    outline = call._replace(arrays={})
+    outline = call.changed(arrays={})
 
     @jax.custom_batching.custom_vmap
     def mappable(arrays: Arrays) -> Arrays:
-        return jax_sharding.run(jax_ffi.checked(outline._replace(arrays=arrays)))
+        return jax_sharding.run(jax_ffi.checked(outline.changed(arrays=arrays)))
 
     @mappable.def_vmap
     def batched(size: int, is_mapped: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
         mapped = {name: x for name, x in arrays.items() if is_mapped[0][name]}
-        if mapping.needs_a_loop(outline._replace(arrays=arrays)):
+        if mapping.needs_a_loop(outline.changed(arrays=arrays)):
             results = jax.lax.map(lambda row: mappable(arrays | row), mapped)
         else:
-            whole = outline._replace(arrays={name: x[None] for name, x in arrays.items()} | mapped)
+            whole = outline.changed(arrays={name: x[None] for name, x in arrays.items()} | mapped)
             results = mapping.run_batched(whole, size, FRAMEWORK, jax.numpy.broadcast_to, _launch)
         return results, dict.fromkeys(results, True)
 
@@ -59,19 +63,19 @@ def _launch(call: Call) -> Arrays:
 def _differentiable(call: Call) -> Arrays:
     """The shape of an empty residual tells the backward rule which inputs were perturbed. The
     residuals' structure cannot: JAX keeps only the latest, which would mislead a cached trace."""
-    outline, names = call._replace(arrays={}), tuple(call.arrays)
+    outline, names = call.changed(arrays={}), tuple(call.arrays)
 
     def forward(primals: Arrays) -> tuple[Arrays, tuple[Arrays, Any]]:
         perturbed = {name for name, x in primals.items() if x.perturbed}
         if "alibi_slopes" in perturbed:
-            raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Call jax.lax.stop_gradient on"))
+            refuse_learned_slopes()
         for name in perturbed.intersection(DESCALES):
             raise _core.UnsupportedError(
                 f"attention: {name} has no gradient. Call jax.lax.stop_gradient on it."
             )
         wanted = jax.numpy.zeros((0, *(int(name in perturbed) for name in DIFFERENTIABLE)))
         arrays = {name: x.value for name, x in primals.items()}
-        results = _launch(outline._replace(arrays=arrays, results=("out", "lse")))
+        results = _launch(outline.changed(arrays=arrays, results=("out", "lse")))
         return {name: results[name] for name in outline.results}, (arrays | results, wanted)
 
     def backward(residuals: tuple[Arrays, Any], arriving: Arrays) -> tuple[Arrays]:
@@ -84,7 +88,7 @@ def _differentiable(call: Call) -> Arrays:
         results = _launch(Call(arrays, outline.settings, gradients)) if gradients else {}
         return ({name: results.get(f"d{name}") for name in names},)
 
-    attend = jax.custom_vjp(lambda arrays: _launch(outline._replace(arrays=arrays)))
+    attend = jax.custom_vjp(lambda arrays: _launch(outline.changed(arrays=arrays)))
     attend.defvjp(forward, backward, symbolic_zeros=True)
     return dict(attend(call.arrays))
 
@@ -155,7 +159,7 @@ class Jax(Framework):
 
     def run_heads_first(self, call: Call) -> Arrays:
         """JAX has no views. The axes are swapped under jit, and again at the custom call."""
-        return self.run(call._replace(settings=call.settings | {jax_ffi.HEADS_FIRST: True}))
+        return self.run(call.changed(settings=call.settings | {jax_ffi.HEADS_FIRST: True}))
 
 
 def _with_seed_in_words(call: Call) -> Call:
@@ -168,7 +172,7 @@ def _with_seed_in_words(call: Call) -> Call:
         seed = words if words.shape[-1] == 2 else jax.random.bits(seed, (2,), "uint32")
     elif seed.ndim == 0 and seed.dtype.kind in "iu":
         seed = jax.numpy.stack([seed >> 16 >> 16, seed]).astype("uint32")
-    return call._replace(arrays=call.arrays | {"seed": seed})
+    return call.changed(arrays=call.arrays | {"seed": seed})
 
 
 def _is_concrete(array: Any) -> bool:

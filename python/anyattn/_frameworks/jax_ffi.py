@@ -81,9 +81,9 @@ def result_shapes(call: Call) -> dict[str, Any]:
 def checked(call: Call) -> Call:
     """Return the same call, to be planned in full when it is lowered."""
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in call.arrays.items()}
-    outline = call._replace(arrays=shapes)
+    outline = call.changed(arrays=shapes)
     q = _checked.bind(call.arrays["q"], check=lambda on: plan_call(stand_ins(outline, on), outline))
-    return call._replace(arrays=call.arrays | {"q": q})
+    return call.changed(arrays=call.arrays | {"q": q})
 
 
 def swapped_if_heads_first(settings: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:

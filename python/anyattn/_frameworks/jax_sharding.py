@@ -113,7 +113,7 @@ def _with_shards_offset(call: Call, split: Split) -> Call:
     mine = jax.numpy.asarray(
         [before(f"b{first}", math.prod(batch[first:])), before(_HEADS, heads), 0, 0]
     )
-    return call._replace(arrays=call.arrays | {"dropout_offset": given + mine}, settings=settings)
+    return call.changed(arrays=call.arrays | {"dropout_offset": given + mine}, settings=settings)
 
 
 def _run_shard(labels: Mapping[str, Labels], call: Call, split: Split, mesh: Any) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _run_shard(labels: Mapping[str, Labels], call: Call, split: Split, mesh: Any
         for name in DESCALES:
             if _KEY_HEADS in labels.get(name, ()):
                 mine[name] = jax.lax.dynamic_slice_in_dim(call.arrays[name], head, 1, -1)
-        results = jax_ffi.custom_call(call._replace(arrays=call.arrays | mine))
+        results = jax_ffi.custom_call(call.changed(arrays=call.arrays | mine))
         for name in results.keys() & {"dk", "dv"}:
             zeros = jax.numpy.zeros_like(call.arrays[name[1:]])
             results[name] = jax.lax.dynamic_update_slice_in_dim(zeros, results[name], head, -2)
@@ -150,21 +150,21 @@ def _shardings(
 
 def _partitioned(call: Call) -> dict[str, Any]:
     labels = _label_axes(call)
-    outline = call._replace(arrays={})  # the compiler keeps these callbacks, so they hold no tracer
+    outline = call.changed(arrays={})  # the compiler keeps these callbacks, so they hold no tracer
 
     def partition(mesh: Any, operands: tuple[dict[str, Any]], results: Any) -> Any:
         (arrays,) = operands
         specs = {name: x.sharding.spec for name, x in arrays.items()}
-        split = _choose_split(labels, outline._replace(arrays=arrays), specs, mesh)
+        split = _choose_split(labels, outline.changed(arrays=arrays), specs, mesh)
         return (
             mesh,
-            lambda shards: _run_shard(labels, outline._replace(arrays=shards), split, mesh),
+            lambda shards: _run_shard(labels, outline.changed(arrays=shards), split, mesh),
             _shardings(labels, results, split, mesh),
             (_shardings(labels, arrays, split, mesh),),
         )
 
     def whole(arrays: dict[str, Any]) -> dict[str, Any]:
-        return jax_ffi.custom_call(outline._replace(arrays=arrays))
+        return jax_ffi.custom_call(outline.changed(arrays=arrays))
 
     launch: Any = whole
     if not jax.sharding.get_abstract_mesh().manual_axes:  # under shard_map, XLA names no mesh
@@ -183,7 +183,7 @@ def _partitioned(call: Call) -> dict[str, Any]:
     if call.is_backward:
         wanted = {name: NamedSharding(mesh, typed[name[1:]].spec) for name in call.results}
     else:
-        usual = _label_axes(call._replace(settings=call.settings | {"dropout": 0.0}))
+        usual = _label_axes(call.changed(settings=call.settings | {"dropout": 0.0}))
         split = _choose_split(usual, call, {name: x.spec for name, x in typed.items()}, mesh)
         wanted = _shardings(usual, call.results, split, mesh)
     automatic = jax.sharding.auto_axes(launch, axes=mesh.explicit_axes, out_sharding=wanted)

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from .. import _core
 
 # A shape, its strides in elements, and a dtype's name.
 Layout = tuple[Sequence[int], Sequence[int], str]
+
+
+def in_memory_order(
+    layout: Layout, empty: Callable[[tuple[int, ...]], Any], permute: Callable[[Any, Any], Any]
+) -> Any:
+    """Allocate a dense layout as a row-major array with its axes permuted."""
+    shape, strides, _ = layout
+    axes = range(len(shape))
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    array = empty(tuple(shape[axis] for axis in order))
+    return array if order == list(axes) else permute(array, tuple(map(order.index, axes)))
 
 
 def with_out(

@@ -43,7 +43,7 @@ def run_batched(
     settings = dict(call.settings)
     if "seed" in settings:  # an axis that the seed has does not count in a sequence's number
         arrays["seed"] = framework.constant("seed", [seed_words(settings.pop("seed"))], q)
-    results = run(call._replace(arrays=arrays, settings=settings))
+    results = run(call.changed(arrays=arrays, settings=settings))
     return {
         name: x.reshape((size, *call.arrays[name[1:]].shape[1:])) if name[1:] in AFTER_BATCH else x
         for name, x in results.items()

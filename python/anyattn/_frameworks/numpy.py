@@ -9,9 +9,9 @@ import numpy as np
 
 from .. import _core
 from .._options import from_list
-from .array_api import capsule, in_memory_order
+from .array_api import capsule
 from .base import WRITTEN, EagerFramework
-from .layouts import Layout
+from .layouts import Layout, in_memory_order
 
 
 def export_any_dtype(array: Any, stream: int | None = None) -> _core.Tensor:

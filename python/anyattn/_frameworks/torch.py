@@ -47,7 +47,7 @@ def fresh_seed(device: torch.device) -> torch.Tensor:
 
 def _with_fresh_seed(call: Call) -> Call:
     seed = fresh_seed(call.arrays["q"].device)
-    return Call(call.arrays | {"seed": seed}, call.settings, call.results, call.out_dtype)
+    return Call({**call.arrays, "seed": seed}, call.settings, call.results, call.out_dtype)
 
 
 def _refuse_tangents(call: Call) -> None:
@@ -59,6 +59,11 @@ def _refuse_tangents(call: Call) -> None:
             )
 
 
+def refuse_learned_slopes(slopes: torch.Tensor | None) -> None:
+    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+        raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
+
+
 def _refuse_learned_descales(call: Call) -> None:
     for name in _options.DESCALES:
         if name in call.arrays and call.arrays[name].requires_grad and torch.is_grad_enabled():
@@ -68,9 +73,7 @@ def _refuse_learned_descales(call: Call) -> None:
 def _prepared(call: Call) -> Call:
     if forward_ad._current_level >= 0:
         _refuse_tangents(call)
-    slopes = call.arrays.get("alibi_slopes")
-    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
-        raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
+    refuse_learned_slopes(call.arrays.get("alibi_slopes"))
     if call.arrays["k"].dtype is torch.float8_e4m3fn:
         _refuse_learned_descales(call)
     return autocast(_with_fresh_seed(call) if _lacks_seed(call) else call)
@@ -110,7 +113,9 @@ class PyTorch(Tensors):
 
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         if _lacks_seed(call):
-            call = call._replace(settings=call.settings | {"seed": 0})
+            call = call.changed(settings=call.settings | {"seed": 0})
+        if backward and torch.are_deterministic_algorithms_enabled():
+            call = call.changed(settings=call.settings | {"deterministic": True})
         return super().explain(autocast(call), target, backward)
 
     def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -134,7 +139,7 @@ class PyTorch(Tensors):
         results = torch_autograd.run(Call(arrays, call.settings, call.results, dtype))
         if given.shape != (shape := results["out"].shape):
             raise ValueError(f"attention: out has shape {given.shape}; it must be {shape}.")
-        return results | {"out": given.copy_(results["out"])}
+        return {**results, "out": given.copy_(results["out"])}
 
 
 _options.may_be_symbolic = torch.compiler.is_compiling

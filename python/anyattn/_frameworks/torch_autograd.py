@@ -120,7 +120,7 @@ class _Eager(torch.autograd.Function):
     def forward(
         ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Call
     ) -> tuple[Any, Any]:
-        results = TENSORS.run(call._replace(results=("out", "lse")))
+        results = TENSORS.run(call.changed(results=("out", "lse")))
         output = results["out"], results["lse"]
         _save_call(ctx, call, output, (*DIFFERENTIABLE, None))
         return output

@@ -145,10 +145,10 @@ def _mapped(call: Call, axes: dict[str, int], size: int) -> dict[str, Any]:
     _require_axes(arrays["q"].dim() - 1, arrays["v"].dim() - 1)
     if mapping.needs_a_loop(call):
         rows = [{n: x[i if n in axes else 0] for n, x in arrays.items()} for i in range(size)]
-        parts = [dispatch(call._replace(arrays=row)) for row in rows]
+        parts = [dispatch(call.changed(arrays=row)) for row in rows]
         return {name: torch.stack([part[name] for part in parts]) for name in call.results}
     return mapping.run_batched(
-        call._replace(arrays=arrays), size, TENSORS, torch.broadcast_to, dispatch
+        call.changed(arrays=arrays), size, TENSORS, torch.broadcast_to, dispatch
     )
 
 

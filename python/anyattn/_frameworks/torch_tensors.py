@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import _core
 from .._info import CPU, CUDA, ROCM
-from .._options import from_list
+from .._options import REALS, from_list
 from .base import CACHES, WRITTEN, Call, EagerFramework
 from .layouts import Layout
 from .merging import Parts
@@ -45,7 +45,8 @@ class Tensors(EagerFramework):
 
     def constant(self, name: str, values: Sequence[Any], like: Any) -> Any:
         if torch.compiler.is_compiling():
-            return torch.tensor(values, device=like.device)
+            dtype = torch.float64 if name in REALS else None
+            return torch.tensor(values, dtype=dtype, device=like.device)
         return torch.from_numpy(from_list(name, values)).to(like.device, non_blocking=True)
 
     def describe(self, name: str, array: Any) -> _core.Tensor:
@@ -75,9 +76,9 @@ class Tensors(EagerFramework):
         arrays = call.arrays
         for name, x in arrays.items():
             if (x.is_neg() or x._is_zerotensor()) and x is not call.given_out:
-                call = call._replace(arrays=call.arrays | {name: _in_memory(x)})
+                call = call.changed(arrays=call.arrays | {name: _in_memory(x)})
         if "dout" in arrays and torch.are_deterministic_algorithms_enabled():
-            call = call._replace(settings=call.settings | {"deterministic": True})
+            call = call.changed(settings=call.settings | {"deterministic": True})
         q = arrays["q"]
         if q.is_cuda and q.dtype is torch.float32 and _switched_to_tf32():
             call = call.allowing_tf32()

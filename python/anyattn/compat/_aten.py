@@ -73,7 +73,7 @@ def _forward(
         num_splits=splitting(num_splits or 0, max_q), **others,
     )  # fmt: skip
     if seqused_k is not None:
-        options |= used_keys(query, key, seqused_k)
+        options.update(used_keys(query, key, seqused_k))
     if dropout_p:
         options["seed"] = fresh_seed(query.device)
     out, lse = attention(query, key, value, return_lse=True, **options)

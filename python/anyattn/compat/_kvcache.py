@@ -73,7 +73,7 @@ def attend(q: Tensor, qv: Tensor | None, cache: Cache, new: New | None, options:
         lengths = lengths + (new.k.shape[1] if new.offsets is None else new.offsets.diff())
 
     if lengths is not None:
-        options |= used_keys(q, k, lengths)
+        options.update(used_keys(q, k, lengths))
     if left_padding is not None:
         options["kv_starts"] = left_padding
     if table is not None:

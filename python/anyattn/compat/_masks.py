@@ -94,7 +94,7 @@ def options_of(mask: Mask) -> Options:
         return {"key_range": pattern.unbind(-1)} if pattern.dim() == 3 else {"mask": pattern}
     start, end, *offset = pattern.unbind(-1)
     options: Options = {"kv_starts": start, "kv_lengths": end}
-    return options | {"causal": True, "q_offset": offset[0]} if offset else options
+    return {**options, "causal": True, "q_offset": offset[0]} if offset else options
 
 
 def make_mask(

@@ -29,9 +29,11 @@ def scaled_dot_product_attention(
             "attention: query is a nested tensor. Pass its values and offsets to "
             "anyattn.attention, as q and cu_seqlens_q."
         )
-    options: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
-    if attn_mask is not None:
-        options |= masking(attn_mask)
+    options = {} if attn_mask is None else masking(attn_mask)
+    if is_causal and options == {"causal": True}:  # both diagonals, so the lower counts
+        options["q_offset"] = min(0, key.shape[-2] - query.shape[-2])
+    elif is_causal:
+        options.update({"causal": True, "q_offset": 0})
     if dropout_p:
         options["dropout"] = dropout_p
     if scale is not None:

@@ -62,7 +62,7 @@ def flash_attn_varlen_func(
         return_lse=return_attn_probs,
     )  # fmt: skip
     if seqused_k is not None:
-        options = used_keys(q, k, seqused_k) | options
+        options = {**used_keys(q, k, seqused_k), **options}
     if qv is not None:
         q, k, v = absorb_qv(q, k, v, qv, options)
     return attention(q, k, v, **options)

@@ -49,11 +49,11 @@ def _attention(
     options: Options = {"scale": scaling, "dropout": dropout or None}
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options |= _unmasked(query, key, causal, sliding_window)
+        options.update(_unmasked(query, key, causal, sliding_window))
     elif isinstance(attention_mask, _masks.Mask):
-        options |= _masks.options_of(attention_mask)
+        options.update(_masks.options_of(attention_mask))
     else:
-        options |= masking(attention_mask[..., : key.shape[2]])
+        options.update(masking(attention_mask[..., : key.shape[2]]))
     if softcap is not None:
         options["softcap"] = softcap
     if s_aux is not None:
@@ -66,7 +66,7 @@ def _attention(
             raise ValueError(f"attention: cu_seq_lens_q needs a batch of 1, not {len(query)}.")
         if not any(name in options for name in ("bias", "mask", "key_range", "kv_starts")):
             q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-            options |= {"cu_seqlens_q": cu_seq_lens_q, "cu_seqlens_k": cu_seq_lens_k}
+            options.update({"cu_seqlens_q": cu_seq_lens_q, "cu_seqlens_k": cu_seq_lens_k})
             options.pop("q_offset", None)
             return attention(q, k, v, **options)[None].contiguous(), None
         options["key_range"] = _within_sequences(query, cu_seq_lens_q, cu_seq_lens_k, options)
@@ -87,7 +87,7 @@ def _unmasked(query: Tensor, key: Tensor, causal: bool, window: int | None) -> O
     if window is not None and key.shape[2] > window:
         options["window"] = window - 1, window - 1
     if causal and query.shape[2] > 1:
-        options |= {"causal": True, "q_offset": 0}
+        options.update({"causal": True, "q_offset": 0})
     return options
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _frameworks, _options
 from .._api import attention
 from .._options import AFTER_BATCH, DESCALES, Options
-from ._ranks import Ranks, moved, ranks_of, refuse_options
+from ._ranks import Ranks, as_array, moved, ranks_of, refuse_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -66,7 +66,7 @@ def _for_own_heads(options: dict[str, Any], q: Any, ranks: Ranks) -> dict[str, A
         x = options.get(name)
         if x is None or "heads" not in axes:
             continue
-        x = x if _options.is_array(x) else _frameworks.of("q", q).constant(name, x, q)
+        x = as_array(name, x, q)
         if x.ndim < len(axes) or x.shape[-len(axes)] == 1:
             continue
         if x.shape[-len(axes)] != heads:

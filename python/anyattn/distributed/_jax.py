@@ -8,8 +8,12 @@ from typing import Any
 import jax
 from jax import lax
 
+from .._frameworks.jax import refuse_learned_slopes
 from .._frameworks.jax_sharding import varying_alike
 from ._ranks import Arrays, Passes, Ranks, State
+
+_fixed_slopes = jax.custom_jvp(lambda slopes: slopes)
+_fixed_slopes.defjvp(refuse_learned_slopes)
 
 
 class MeshAxis(Ranks):
@@ -57,6 +61,8 @@ class MeshAxis(Ranks):
         def backward(saved: tuple[Arrays, Any, Any], arriving: tuple[Any, Any]) -> tuple[Arrays]:
             return (dict.fromkeys(saved[0]) | passes.backward(*saved, *arriving),)
 
+        if "alibi_slopes" in arrays:
+            arrays = arrays | {"alibi_slopes": _fixed_slopes(arrays["alibi_slopes"])}
         function = jax.custom_vjp(passes.forward)
         function.defvjp(forward, backward)
         out, lse = function(self._varying(arrays))

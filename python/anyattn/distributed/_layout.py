@@ -50,7 +50,7 @@ def _reordered(given: Array, order: list[int], axis: int) -> Array:
     def reorder(x: Any) -> Any:
         return x.reshape(shape)[(*[slice(None)] * axis, order, ...)].reshape(x.shape)
 
-    if _frameworks.of("array", array).name == "JAX":
+    if _frameworks.of("array", array).name_for(array) == "JAX":
         from ._jax import keeping_sharding
 
         return cast(Array, keeping_sharding(reorder, array))

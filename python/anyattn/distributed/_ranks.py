@@ -68,7 +68,7 @@ class Ranks(ABC):
 
 
 def ranks_of(q: Any, group: Any) -> Ranks:
-    name = _frameworks.of("q", q).name
+    name = _frameworks.of("q", q).name_for(q)
     if name == "PyTorch":
         from ._torch import ProcessGroup
 
@@ -89,10 +89,14 @@ def refuse_options(options: Mapping[str, Any], refused: Iterable[str], advice: s
             raise UnsupportedError(f"attention: {name} is not supported {advice}")
 
 
+def as_array(name: str, option: Any, q: Any) -> Any:
+    return option if _options.is_array(option) else _frameworks.of("q", q).constant(name, option, q)
+
+
 def moved(dropout_offset: Any, by: tuple[Any, ...], q: Any) -> Any:
     """Return where a part lies in the whole problem, if the caller's share lies at that offset."""
     if dropout_offset is None:
         return by
     if _options.is_array(dropout_offset):
-        return dropout_offset + _frameworks.of("q", q).constant("dropout_offset", by, q)
+        return dropout_offset + as_array("dropout_offset", by, q)
     return tuple(x + y for x, y in zip(dropout_offset, by, strict=True))

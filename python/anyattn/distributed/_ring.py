@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import _frameworks, _options
+from .. import _options
 from .._api import attention, attention_backward, explain
 from .._inference import merge
 from .._options import Options
 from ._layout import Layout, chunks_of
-from ._ranks import Arrays, Ranks, State, moved, ranks_of, refuse_options
+from ._ranks import Arrays, Ranks, State, as_array, moved, ranks_of, refuse_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,7 +56,7 @@ def ring_attention(
 
     arrays = {"q": q, "k": k, "v": v}
     for name, x in _options.split(settings)[1].items():
-        arrays[name] = x if _options.is_array(x) else _frameworks.of("q", q).constant(name, x, q)
+        arrays[name] = as_array(name, x, q)
     for name in arrays.keys() & _RANGE:
         arrays[name] = ranks.xp.broadcast_to(arrays[name], q.shape[:-2])
     settings = {name: x for name, x in settings.items() if name not in (*arrays, "key_range")}
@@ -98,7 +98,8 @@ class _Ring:
             return results
 
         outs, lses = zip(*self._circulate(arrays, visit), strict=True)
-        return self._joined(outs, arrays["q"]), xp.concatenate(lses, -1)
+        dtype = xp.bfloat16 if arrays["q"].dtype.itemsize == 1 else arrays["q"].dtype
+        return self._joined(outs, dtype), xp.concatenate(lses, -1)
 
     def backward(self, arrays: Arrays, out: Any, lse: Any, dout: Any, dlse: Any) -> Arrays:
         """A shard's dk and dv follow it round, a step behind, and take a last one home."""
@@ -131,7 +132,7 @@ class _Ring:
         if ranks.size > 1:
             dkv = ranks.pass_on(dkv)()
         parts = {"q": dq, "k": dkv[: self._count], "v": dkv[self._count :]}
-        return found | {name: self._joined(x, arrays[name]) for name, x in parts.items()}
+        return found | {name: self._joined(x, arrays[name].dtype) for name, x in parts.items()}
 
     def _circulate(self, arrays: Arrays, visit: Callable[[Any, list[Any], Any], State]) -> State:
         """Visit every rank's chunks of k and v, our own first, while the next are on their way."""
@@ -171,8 +172,8 @@ class _Ring:
         each, rest = array.shape[axis] // self._count, [slice(None)] * (-1 - axis)
         return [array[(..., slice(i * each, (i + 1) * each), *rest)] for i in range(self._count)]
 
-    def _joined(self, chunks: Any, like: Any) -> Any:
-        narrowed = [self._ranks.cast(x, like.dtype) for x in chunks]
+    def _joined(self, chunks: Any, dtype: Any) -> Any:
+        narrowed = [self._ranks.cast(x, dtype) for x in chunks]
         return self._ranks.xp.concatenate(narrowed, -3) if self._count > 1 else narrowed[0]
 
 

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core import UnsupportedError
-from .._frameworks.base import NO_SLOPE_GRADIENT, Call
-from .._frameworks.torch import autocast, fresh_seed
+from .._frameworks.base import Call
+from .._frameworks.torch import autocast, fresh_seed, refuse_learned_slopes
 from ._ranks import Arrays, Passes, Ranks, State
 
 
@@ -70,9 +69,7 @@ class ProcessGroup(Ranks):
         return state
 
     def differentiable(self, passes: Passes, arrays: Arrays) -> tuple[Any, Any]:
-        slopes = arrays.get("alibi_slopes")
-        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(NO_SLOPE_GRADIENT.format("Detach"))
+        refuse_learned_slopes(arrays.get("alibi_slopes"))
         arrays = autocast(Call(arrays, {}, ())).arrays
         out, lse = _Recorded.apply(passes, tuple(arrays), *arrays.values())  # type: ignore[no-untyped-call]
         return out, lse

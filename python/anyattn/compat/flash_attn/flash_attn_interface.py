@@ -83,7 +83,7 @@ def flash_attn_varlen_func(
     if block_table is None:
         options["cu_seqlens_k"] = cu_seqlens_k
     else:
-        options |= {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
+        options.update({"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()})
     if return_attn_probs:
         return _with_probabilities(q, k, v, max_seqlen_q, max_seqlen_k, options)
     return attention(q, k, v, **options)
