@@ -82,6 +82,9 @@ include(cmake/Package.cmake)
 if(SKBUILD OR ANYATTN_EMULATOR OR ANYATTN_CHECK_BINDINGS)  # for a wheel, pytest, or only to link
   add_subdirectory(bindings)
 endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT hip_archs)
+  include(tests/cpp/Fuzz.cmake)  # built only on request
+endif()
 if(ANYATTN_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

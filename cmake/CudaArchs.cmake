@@ -41,6 +41,7 @@ function(anyattn_choose_cuda_archs result)
   elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
     set(nvcc "$ENV{CUDACXX}")
   else()
+    set(nvcc NOTFOUND)
     find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin
       PATHS /usr/local/cuda NO_CACHE)
     if(nvcc)

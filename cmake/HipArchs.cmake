@@ -6,6 +6,7 @@ set(ANYATTN_KNOWN_HIP_ARCHS gfx90a gfx942)
 
 function(_anyattn_present_hip_archs result)
   set(${result} "" PARENT_SCOPE)
+  set(lister NOTFOUND)
   find_program(lister rocm_agent_enumerator HINTS ENV ROCM_PATH PATHS /opt/rocm PATH_SUFFIXES bin
     NO_CACHE)
   if(lister)
@@ -19,6 +20,7 @@ endfunction()
 # CMake itself looks only at HIPCXX and along PATH, where it may find another Clang.
 function(anyattn_find_hip_compiler)
   if(NOT CMAKE_HIP_COMPILER AND NOT DEFINED ENV{HIPCXX})
+    set(found NOTFOUND)
     find_program(found clang++ PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES llvm/bin
       NO_DEFAULT_PATH NO_CACHE)
     if(found)

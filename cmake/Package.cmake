@@ -9,6 +9,11 @@ target_compile_features(anyattn PUBLIC cxx_std_20)
 target_include_directories(anyattn PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/include;${dlpack_dir}>"
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+if(LINUX)
+  set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+  target_link_options(anyattn PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(anyattn PROPERTIES LINK_DEPENDS ${exports})
+endif()
 # Sources keep compiling from release to release, but the aggregates grow, so binaries do not.
 set_target_properties(anyattn PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

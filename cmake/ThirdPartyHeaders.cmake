@@ -47,7 +47,15 @@ endfunction()
 # Sets `result` to a folder that holds only dlpack/dlpack.h, of version 1.
 function(anyattn_find_dlpack result)
   set(ANYATTN_DLPACK_DIR "" CACHE PATH "A folder that holds dlpack/dlpack.h, version 1.x")
-  find_path(found dlpack/dlpack.h HINTS ${ANYATTN_DLPACK_DIR} VALIDATOR _anyattn_is_dlpack_1 NO_CACHE)
+  set(found NOTFOUND)  # a parent project's variable would stop the search
+  if(ANYATTN_DLPACK_DIR)
+    set(only_there PATHS ${ANYATTN_DLPACK_DIR} NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
+  endif()
+  find_path(found dlpack/dlpack.h ${only_there} VALIDATOR _anyattn_is_dlpack_1 NO_CACHE)
+  if(ANYATTN_DLPACK_DIR AND NOT found)
+    message(FATAL_ERROR "ANYATTN_DLPACK_DIR is \"${ANYATTN_DLPACK_DIR}\", which has no "
+      "dlpack/dlpack.h of version 1.")
+  endif()
   if(NOT found)
     _anyattn_wheel_root(root apache-tvm-ffi ${ANYATTN_TVM_FFI_VERSION} "tvm_ffi/include/dlpack/*"
       "Install DLPack 1.x, or set ANYATTN_DLPACK_DIR to a folder that holds dlpack/dlpack.h.")

@@ -1,10 +1,21 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.26)
 project(anyattn_example LANGUAGES CXX)
 
-find_package(anyattn REQUIRED)
-
-add_executable(forward forward.cpp)
-target_link_libraries(forward PRIVATE anyattn::anyattn)
+set(ANYATTN_SOURCE "" CACHE PATH "A checkout of anyattn, to build in place of an installed one")
+if(ANYATTN_SOURCE)
+  add_subdirectory(${ANYATTN_SOURCE} anyattn EXCLUDE_FROM_ALL)
+else()
+  find_package(anyattn REQUIRED)
+endif()
+find_package(CUDAToolkit QUIET)  # for memory and a stream; anyattn itself needs none
 
 enable_testing()
-add_test(NAME forward COMMAND forward)
+foreach(name forward backward paged)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE anyattn::anyattn)
+  if(CUDAToolkit_FOUND)
+    target_link_libraries(${name} PRIVATE CUDA::cudart_static)
+    target_compile_definitions(${name} PRIVATE WITH_CUDA)
+  endif()
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
