@@ -1,20 +1,21 @@
 # Each target does its own set-up: a virtual environment in .venv, and incremental builds in build/.
 PYTHON ?= python3
 PYTEST_ARGS ?=
-EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards plans pages append))
+FUZZ_ARGS ?= -seed=1 -runs=300000
+EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards plans pages append garbage tiles))
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh' '*.hip')
 
 .PHONY: demo test test-python test-cpp test-package test-compiled test-rocm test-emulated
-.PHONY: build sanitized lint format clean
+.PHONY: test-fuzz build sanitized lint format clean
 unexport MAKEFLAGS  # -j runs targets side by side; each build has its own job pool
 
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: test-compiled test-rocm test-emulated test-cpp test-package test-python
+test: test-compiled test-rocm test-emulated test-cpp test-package test-fuzz test-python
 
 test-python: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -24,9 +25,13 @@ test-compiled: build
 	$(BIN)/python tools/check_compiled.py build/python
 
 ifeq ($(shell command -v clang++-19),)
-test-rocm:
-	@echo "Skipped the build for AMD's GPUs: it needs the Debian packages that .ci/run lists."
+test-rocm test-fuzz:
+	@echo "Skipped $@: it needs the Debian packages that .ci/run lists."
 else
+test-fuzz: test-compiled  # which builds in the same tree
+	$(BIN)/cmake --build build/python --target anyattn_fuzzer
+	cd build/python && ./fuzz_planner -max_len=512 -len_control=0 -timeout=10 -verbosity=0 $(FUZZ_ARGS)
+
 test-rocm: .venv/.installed
 	$(BIN)/cmake -S . -B build/rocm -G Ninja -C cmake/DebianRocm.cmake -DANYATTN_CUDA_ARCHS=none \
 	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a" -DANYATTN_CHECK_BINDINGS=ON -DCMAKE_BUILD_TYPE=None
@@ -45,6 +50,8 @@ test-cpp: sanitized
 
 test-package: build
 	$(BIN)/cmake --install build/python --component cpp --prefix $(CURDIR)/build/prefix
+	nm -D --defined-only build/prefix/lib*/libanyattn.so >build/exports.txt
+	! grep -vE ' _Z(NK?|T[ISV]N)7anyattn' build/exports.txt && ! grep -E '7anyattn(4core|3cpu)' build/exports.txt
 	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(BIN)/cmake --build build/example
@@ -68,6 +75,7 @@ lint: build build/sanitized/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python tools/check_includes.py
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	sh tools/tidy.sh
 

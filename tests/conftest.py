@@ -1,4 +1,5 @@
 import os
+import random
 
 # JAX shares the GPU with PyTorch and CuPy here, and gets four CPU devices to shard over.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,8 +18,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )  # fmt: skip
 hypothesis.settings.register_profile(
-    "long", hypothesis.settings.get_profile("seeded"), max_examples=1000
-)
+    "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=1000,
+    print_blob=True,
+)  # fmt: skip
 hypothesis.settings.load_profile("seeded")
 
 # The CPU kernels of each instruction set, and the GPU's: what a test of the kernels should cover.
@@ -28,9 +30,12 @@ KERNELS = ["amx", "avx512", "avx2", "baseline", "torch-cuda"]
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--large", action="store_true", help="also run the cases of tens of gigabytes")
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run the tests in random order")
 
 
 def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("--shuffle")) is not None:
+        random.Random(seed).shuffle(items)
     for item in items:
         if item.get_closest_marker("large") and not config.getoption("--large"):
             item.add_marker(pytest.mark.skip(reason="needs --large"))
@@ -38,8 +43,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _params(*names, emulable=False):
     if emulable and emulation.BUILD:
-        emulated = [*emulation.CARDS, *(["amx"] if "amx" in names else [])]
-        return [pytest.param(name, marks=pytest.mark.emulated) for name in emulated]
+        return [pytest.param(card, marks=pytest.mark.emulated) for card in emulation.CARDS]
     return [pytest.param(n, marks=[pytest.mark.gpu] * (n in backends.GPU)) for n in names]
 
 
@@ -69,8 +73,7 @@ torch_cuda = _backend_fixture("torch-cuda")
 cupy_backend = _backend_fixture("cupy")
 
 
-@pytest.fixture(params=_params(*KERNELS, emulable=True))
-def kernels(request, monkeypatch):
+def _kernels(request, monkeypatch):
     if request.param in (*backends.GPU, *emulation.CARDS):
         return _backend(request, request.param)
     import anyattn
@@ -79,6 +82,16 @@ def kernels(request, monkeypatch):
     if anyattn.explain(*[np.zeros((1, 1, 1))] * 3).target != request.param:
         pytest.skip(f"this CPU has no {request.param}")
     return _backend(request, "tiles" if request.param == "amx" else "numpy")
+
+
+@pytest.fixture(params=_params(*KERNELS, emulable=True))
+def kernels(request, monkeypatch):
+    return _kernels(request, monkeypatch)
+
+
+@pytest.fixture(params=[pytest.param("amx", marks=[pytest.mark.emulated] * bool(emulation.BUILD))])
+def tiles(request, monkeypatch):
+    return _kernels(request, monkeypatch)
 
 
 @pytest.fixture

@@ -49,13 +49,20 @@ def assert_matches(out, lse, q, k, v, **options):
         np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def assert_gradients_match(got, dout, q, k, v, **options):
+def cancellation_in(q, k, v, scale):
+    """What float32's sums of Dv terms may leave in dq and dk, where dP - delta nearly cancels."""
+    rows = q.shape[-3] * q.shape[-2] // k.shape[-2]
+    scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
+    return accuracy.EPSILON["float32"] * v.shape[-1] * scale * rows**0.5 * (q.dtype == np.float32)
+
+
+def assert_gradients_match(got, dout, q, k, v, cancellation=0, **options):
     _, lse, *exact = _any(q, k, v, dout, **options)
     plain = _any(q, k, v, dout, working=q.dtype, **options)[2:]
     inputs = {"q": q, "k": k, "v": v} | {n: options[n] for n in ("bias", "sinks") if n in options}
     for result, wanted, rough, (name, like) in zip(got, exact, plain, inputs.items(), strict=True):
         assert result.dtype == like.dtype
-        slack = 0
+        slack = cancellation if name in ("q", "k") else 0
         if name in ("bias", "sinks"):
             wanted, rough, slack = accuracy.summed(name, wanted, rough, like.shape, q.dtype.name)
         coarser = max(q.dtype.name, like.dtype.name, key=accuracy.EPSILON.get)

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import check_compiled
+import check_includes
 import check_rocm
 import pytest
 
@@ -114,6 +115,14 @@ def test_choice_of_amd_architectures(tmp_path, hip, cuda, present, expected):
     assert expected in cmake(tmp_path, script, **settings)
 
 
+def test_a_wrong_dlpack_folder_is_named(tmp_path):
+    script = f"""include({ROOT}/cmake/ThirdPartyHeaders.cmake)
+    set(found TRUE)
+    set(ANYATTN_DLPACK_DIR {tmp_path} CACHE PATH "")
+    anyattn_find_dlpack(folder)"""
+    assert "has no dlpack/dlpack.h" in cmake(tmp_path, script)
+
+
 def test_header_packages_are_pinned_alike():
     pinned = re.findall(
         r"_VERSION ([\d.]+)\)", (ROOT / "cmake/ThirdPartyHeaders.cmake").read_text()
@@ -166,3 +175,18 @@ def test_the_check_finds_shared_avx_code():
     )
     (fault,) = check_compiled.symbol_faults(symbols, "avx2")
     assert "std::min" in fault
+
+
+@pytest.mark.parametrize(
+    ("path", "included", "faults"),
+    [
+        ("hopper/sweep.cuh", "core/band.h", 0),
+        ("hopper/sweep.cuh", "portable/helpers/queue.h", 0),
+        ("hopper/sweep.cuh", "portable/feeds.cuh", 1),
+        ("core/planner.cpp", "cpu/tasks.h", 1),
+        ("bindings/module.cpp", "core/problem.h", 1),
+        ("elsewhere/new.h", "core/problem.h", 1),
+    ],
+)
+def test_the_include_check_finds_what_points_up(path, included, faults):
+    assert len(list(check_includes.faults_of(path, f'#include "{included}"\n'))) == faults

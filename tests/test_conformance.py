@@ -77,13 +77,15 @@ def test_lse_is_returned_only_on_request(backend):
 
 @pytest.mark.parametrize("dim", [59, 111])
 def test_odd_head_size_with_one_query(backend, dim):
-    backend.check(*inputs(backend.dtype, 1, 239, dim=dim))
+    backend.check_both(*inputs(backend.dtype, 1, 239, dim=dim))
 
 
 def test_more_queries_than_keys(backend):
     out, lse = backend.check(*inputs(backend.dtype, 34, 1), causal=True)
     assert (out[:, :33] == 0).all()
     assert (lse[..., :33] == -np.inf).all()
+    merged, _ = anyattn.merge(*([backend.put(x.copy())] * 2 for x in (out, lse)))
+    np.testing.assert_array_equal(backend.get(merged), out)
 
 
 def test_one_sided_window_sees_both_keys(backend):

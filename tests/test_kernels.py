@@ -270,13 +270,41 @@ def test_any_shape_layout_and_options(kernels, data):
 
     kv_lengths = draw(each_sequence(0, k.shape[-3]))
     q_lengths = draw(each_sequence(0, q.shape[-3]))
-    kernels.check_both(
-        *(draw(laid_out(x)) for x in (*given, arriving(q, v))),
-        causal=draw(st.booleans()),
-        window=draw(st.none() | st.tuples(side, side)),
-        q_offset=draw(st.integers(-300, 300) | each_sequence(-300, 300)),
-        q_lengths=q.shape[-3] if q_lengths is None and kv_lengths is not None else q_lengths,
-        kv_lengths=kv_lengths,
-        kv_starts=draw(each_sequence(0, k.shape[-3] // 2)),
-        scale=draw(st.sampled_from([None, None, 0.1, 0, -0.07])),
-    )
+    *given, dout = (draw(laid_out(x)) for x in (*given, arriving(q, v)))
+    options = {
+        "causal": draw(st.booleans()),
+        "window": draw(st.none() | st.tuples(side, side)),
+        "q_offset": draw(st.integers(-300, 300) | each_sequence(-300, 300)),
+        "q_lengths": q.shape[-3] if q_lengths is None and kv_lengths is not None else q_lengths,
+        "kv_lengths": kv_lengths,
+        "kv_starts": draw(each_sequence(0, k.shape[-3] // 2)),
+        "scale": draw(st.sampled_from([None, None, 0.1, 0, -0.07])),
+    }
+    out, lse, *gradients = kernels.both_passes(*given, dout, **options)
+    reference.assert_matches(out, lse, *given, **options)
+    cancellation = reference.cancellation_in(*given, options["scale"])
+    reference.assert_gradients_match(gradients, dout, *given, cancellation, **options)
+
+
+@st.composite
+def aliased(draw, array):
+    """Some of the values, through strides that are zero or that overlap."""
+    own = np.array(array.strides)
+    choices = [[x, x, 0, *own[axis + 1 :], x // 16 * 8] for axis, x in enumerate(own[:-1])]
+    strides = [draw(st.sampled_from(x)) for x in choices]
+    return np.ndarray(array.shape, array.dtype, array.view(np.uint8), 0, [*strides, own[-1]])
+
+
+@hypothesis.given(st.data())
+def test_strides_that_are_zero_or_overlap(kernels, data):
+    """Repeated rows' errors add up, which the accuracy rule does not allow for in gradients."""
+    draw, length, size = data.draw, st.integers(1, 200), st.sampled_from([8, 59, 64, 128])
+    sizes = draw(length), draw(length), 4, draw(st.sampled_from([1, 2, 4])), draw(size), draw(size)
+    q, k, v = inputs(draw(st.sampled_from(kernels.dtypes)), *sizes)
+    views = [draw(aliased(x)) for x in (q, k, v, arriving(q, v))]
+    options = {"causal": draw(st.booleans())}
+    out, lse, *gradients = kernels.both_passes(*views, deterministic=True, **options)
+    reference.assert_matches(out, lse, *views[:3], **options)
+    dense = kernels.both_passes(*(x.copy() for x in views), deterministic=True, **options)
+    for found, wanted in zip(gradients, dense[2:], strict=True):
+        np.testing.assert_allclose(found.astype(float), wanted.astype(float), rtol=1e-2, atol=1e-3)

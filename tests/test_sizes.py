@@ -158,13 +158,16 @@ def plain_row(q, k, v, bias, mask, dout, dtype):
 
 @pytest.mark.large
 @pytest.mark.parametrize(
-    "shape", [(1, 3000, 4, 3000, 32), (1, 2000, 4, 2000, 128), (1, 262200, 4, 128, 32)], ids=str
-)
-def test_large_triangles(torch_cuda, shape):
+    ("shape", "kept"),
+    [((1, 3000, 4, 3000, 32), 1), ((1, 3000, 4, 3000, 32), 0.9), ((1, 2000, 4, 2000, 128), 0.9),
+     ((1, 262200, 4, 128, 32), 0.9)],
+    ids=str,
+)  # fmt: skip
+def test_large_triangles(torch_cuda, shape, kept):
     _, rows, heads, length, _ = shape
     q, kv, dout = (randn(*shape) for _ in range(3))
     bias = randn(1, 1, heads, length, length)
-    mask = torch.rand(1, rows, 1, 1, length, device="cuda") < 0.9
+    mask = torch.rand(1, rows, 1, 1, length, device="cuda") < kept
     leaves = [x.detach().requires_grad_() for x in (q, kv, kv, bias)]
     out = anyattn.triangle_attention(*leaves, mask)
     *found, dbias = out, *torch.autograd.grad(out, leaves, dout)

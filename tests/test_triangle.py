@@ -42,6 +42,13 @@ def test_forward(backend, batch, bias_dtype, dense):
     assert_right([backend.get(x) for x in results], *given, scale=0.3)
 
 
+def test_an_empty_template(torch_backend):
+    *given, mask = map(torch_backend.put, triangle(torch_backend.dtype))
+    out = anyattn.triangle_attention(*(x.requires_grad_() for x in given), mask & False)
+    out.sum().backward()
+    assert not any(x.any() for x in (out, *(x.grad for x in given)))
+
+
 def test_the_result_lies_like_q(viewing_backend):
     given = map(viewing_backend.put, triangle(viewing_backend.dtype)[:4])
     out = swapped(anyattn.triangle_attention(*given))

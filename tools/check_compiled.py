@@ -9,33 +9,18 @@ machines that have none.
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
-import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+
+from binaries import print_faults, run
 
 _WARP_PRODUCTS = {
     "__nv_bfloat16": "HMMA.16816.F32.BF16",
     "__half": "HMMA.16816.F32",
     "float": "HMMA.1688.F32.TF32",
 }
-
-
-def run(tool: str, *arguments: str | Path, text: str | None = None) -> str:
-    """Run a tool from the PATH, or from NVIDIA's wheels."""
-    wheels = map(str, Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
-    path = os.pathsep.join([os.environ["PATH"], *wheels])
-    program = shutil.which(tool, path=path)
-    if program is None:
-        raise SystemExit(f"{tool} was not found; requirements-dev.txt installs it.")
-    return subprocess.run(
-        [program, *arguments], input=text, env=os.environ | {"PATH": path},
-        check=True, capture_output=True, text=True,
-    ).stdout  # fmt: skip
 
 
 def report_faults(report: str) -> Iterator[str]:
@@ -107,12 +92,7 @@ def main(build: Path) -> int:
     if not any(build.rglob("anyattn_baseline.dir/**/*.o")):
         raise SystemExit(f"{build} holds no build of anyattn.")
     binaries = sorted([*build.rglob("*.cu.o"), *build.rglob("anyattn_a[vm]x*.dir/**/*.o")])
-    failed = False
-    for binary in binaries:
-        faults = faults_of(binary)
-        print(f"{binary.relative_to(build)}: {'FAULTY' if faults else 'ok'}", *faults, sep="\n  ")
-        failed |= bool(faults)
-    return int(failed)
+    return print_faults(build, binaries, faults_of)
 
 
 if __name__ == "__main__":

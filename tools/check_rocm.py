@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from check_compiled import run
+from binaries import print_faults, run
 
 LLVM = Path("/usr/lib/llvm-19/bin")
 LDS_BYTES = 65536
@@ -80,12 +80,7 @@ def main(build: Path) -> int:
     binaries = sorted(build.rglob("anyattn_amd.dir/**/*.o"))
     if not binaries:
         raise SystemExit(f"{build} holds no build of anyattn for AMD's GPUs.")
-    failed = False
-    for binary in binaries:
-        faults = list(faults_of(binary))
-        print(f"{binary.relative_to(build)}: {'FAULTY' if faults else 'ok'}", *faults, sep="\n  ")
-        failed |= bool(faults)
-    return int(failed)
+    return print_faults(build, binaries, faults_of)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,159 @@
+"""Every family of GPU kernels stays within its tensors, whatever the lengths, offsets and pages.
+
+A large overrun faults. This file is also compute-sanitizer's workload, which sees the small ones.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyattn
+import ml_dtypes
+import numpy as np
+import pytest
+from backends import Backend, inputs, offsets_of
+from test_scores import every_option
+
+FLOAT8 = ml_dtypes.float8_e4m3fn
+LIMITS = [20, 600, 2000, 2**31, 2**62]  # of the garbage
+BATCH = 8
+
+
+@pytest.fixture(autouse=True)
+def poisoned_allocations():
+    """Results and workspaces are left unwritten here, for initcheck."""
+
+
+@dataclass
+class Call:
+    queries: int
+    keys: int
+    indices: str  # the options that get garbage
+    dim: int = 64
+    dtypes: tuple = ("bfloat16", "bfloat16")  # of q, and of k and v
+    kv_heads: int = 1
+    page_size: int = 0
+    options: dict = field(default_factory=dict)
+
+    @property
+    def has_gradients(self):
+        return self.queries > 16 and not self.page_size and FLOAT8 not in self.dtypes
+
+    def good_indices(self):
+        pages = self.keys // max(self.page_size, 1)
+        each = {
+            "cu_seqlens_q": offsets_of([self.queries] * BATCH),
+            "cu_seqlens_k": offsets_of([self.keys] * BATCH),
+            "q_lengths": np.maximum(self.queries - 3 * np.arange(BATCH), 0),
+            "kv_lengths": self.keys - 9 * np.arange(BATCH),
+            "kv_starts": np.arange(BATCH),
+            "q_offset": np.arange(BATCH),
+            "key_range": np.zeros((2, BATCH, self.queries), int) + np.c_[[5, 70]][..., None],
+            "page_table": np.arange(BATCH * pages).reshape(BATCH, pages),
+        }
+        return {name: each[name] for name in self.indices.split()}
+
+    def arguments(self, backend, limit=None, seed=0):
+        sizes = self.queries, self.keys, 2, self.kv_heads, self.dim
+        q, k, v = inputs("float32", *sizes, batch=(BATCH,))
+        q, k, v = q.astype(self.dtypes[0]), k.astype(self.dtypes[1]), v.astype(self.dtypes[1])
+        options = self.good_indices()
+        if limit:
+            draw = np.random.default_rng(seed).integers
+            options = {name: draw(-limit // 4, limit, x.shape) for name, x in options.items()}
+        if "key_range" in options:
+            options["key_range"] = tuple(options["key_range"])
+        if "cu_seqlens_q" in options:
+            q = q.reshape(-1, *q.shape[2:])
+        if "cu_seqlens_k" in options or self.page_size:
+            tokens = (-1, self.page_size) if self.page_size else (-1,)
+            k, v = (x.reshape(*tokens, *x.shape[2:]) for x in (k, v))
+        q, k, v = map(backend.put, (q, k, v))
+        v = k[..., :512] if self.dim > 512 else v
+        return (q, k, v), backend.put_options(self.options | options)
+
+
+LENGTHS = "q_lengths kv_lengths"
+PADDED = f"{LENGTHS} kv_starts q_offset"
+PACKED = f"{PADDED} cu_seqlens_q cu_seqlens_k"
+PAGED = f"{PADDED} page_table"
+CAUSAL, CAPPED = {"causal": True}, {"softcap": 2.0}
+SHARED = {"bias": np.ones((2, 70, 135), np.float32), "mask": np.arange(135) < 100}
+NARROW = {"dtypes": ("bfloat16", FLOAT8)}
+
+CALLS = {
+    "packed": Call(200, 150, PACKED, options=CAUSAL),
+    "packed, wider": Call(150, 200, PACKED, 128, options=CAUSAL),
+    "packed, general": Call(70, 150, PACKED, 256, options=CAUSAL | CAPPED),
+    "long": Call(70, 1100, LENGTHS, 128),
+    "long, general": Call(70, 600, LENGTHS, options=CAPPED),
+    "every option": Call(
+        70, 136, f"{PADDED} key_range", options=every_option("bfloat16", (BATCH,), 2, 70, 136)
+    ),
+    "copied": Call(70, 135, PADDED, 59, options=CAUSAL),
+    "shared bias": Call(70, 135, "", 32, kv_heads=2, options=SHARED),
+    "float32": Call(70, 135, PACKED, dtypes=("float32", "float32"), options=CAUSAL),
+    "wide": Call(70, 135, PACKED, 512, options=CAUSAL),
+    "float8": Call(150, 200, PACKED, 128, (FLOAT8, FLOAT8), options=CAUSAL),
+    "large pages": Call(150, 256, f"{LENGTHS} page_table", 128, page_size=128, options=CAUSAL),
+    "small pages": Call(150, 240, f"{PAGED} cu_seqlens_q", page_size=24, options=CAUSAL),
+    "decoding": Call(1, 900, PADDED, 128, options=CAUSAL),
+    "decoding, packed": Call(12, 900, "cu_seqlens_q", options={"num_splits": 9}),
+    "decoding, paged": Call(3, 896, PAGED, 128, page_size=16, options=CAUSAL),
+    "decoding, float8": Call(1, 896, PAGED, 128, page_size=16, **NARROW),
+    "latent": Call(1, 640, PAGED, 576, page_size=64),
+    "latent, float8": Call(1, 640, PAGED, 576, page_size=64, **NARROW),
+}
+
+
+def test_the_calls_reach_every_family():
+    if not {"sm80", "sm90a"} <= set(anyattn.build_info().targets):
+        pytest.skip("needs a build for sm80 and sm90a")
+    sources = (Path(__file__).parent.parent / "cuda").rglob("*.cuh")
+    families = {
+        x for s in sources for x in re.findall(r'"((?:hopper|portable)_\w+)"', s.read_text())
+    }
+    reached = set()
+    for call in CALLS.values():
+        given, options = call.arguments(Backend())
+        for target in ("sm80", "sm90"):
+            for backward in {False, call.has_gradients}:
+                plan = anyattn.explain(*given, target=target, backward=backward, **options)
+                reached.add(re.split(r"_b?float[13]", plan.kernel)[0])
+    assert reached == families
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_attention(gpu, name):
+    call = CALLS[name]
+
+    def run(*garbage):
+        given, options = call.arguments(gpu, *garbage)
+        out, lse = anyattn.attention(*given, return_lse=True, **options)
+        if call.has_gradients:
+            anyattn.attention_backward(out, *given, out, lse, **options)
+        return out
+
+    before = gpu.get(run())
+    for seed, limit in enumerate(LIMITS):
+        run(limit, seed)
+    assert np.isfinite(before).all()
+    np.testing.assert_array_equal(gpu.get(run()), before)
+
+
+@pytest.mark.parametrize("places", ["starts", "starts page_table", "starts slots"])
+def test_append_and_merge(gpu, places):
+    memory = gpu.put(np.zeros((2, BATCH + 2, 16, 2, 64), np.float16))
+    k, angles = gpu.put(np.ones((40, 2, 64), np.float16)), gpu.put(np.ones((30, 8), np.float32))
+    shapes = {"starts": BATCH, "page_table": (BATCH, 2), "slots": 40, "cu_seqlens": BATCH + 1}
+    for seed, limit in enumerate([8, 12, *LIMITS]):
+        draw = np.random.default_rng(seed).integers
+        options = {x: draw(-limit // 4, limit, shapes[x]) for x in [*places.split(), "cu_seqlens"]}
+        caches = memory[0, 1:-1], memory[1, 1:-1]
+        anyattn.append_kv(*caches, k, k, rotary=(angles, angles), **gpu.put_options(options))
+    after = gpu.get(memory)
+    assert after[:, 1:-1].any()
+    assert not after[:, [0, -1]].any()
+
+    out, _ = anyattn.merge(memory, gpu.put(np.zeros((2, BATCH + 2, 2, 16), np.float32)))
+    np.testing.assert_array_equal(gpu.get(out), after.mean(0))
