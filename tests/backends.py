@@ -129,11 +129,11 @@ class Backend:
             assert (getattr(found, name) is None) == (options.get(name) is None)
         return [self.get(x) for x in (out, lse, *found) if x is not None]
 
-    def check_both(self, q, k, v, dout=None, dlse=None, **options):
+    def check_both(self, q, k, v, dout=None, dlse=None, slacks=None, **options):
         dout = arriving(q, v) if dout is None else dout
         out, lse, *gradients = self.both_passes(q, k, v, dout, dlse, **options)
         reference.assert_matches(out, lse, q, k, v, **options)
-        reference.assert_gradients_match(gradients, dout, q, k, v, dlse=dlse, **options)
+        reference.assert_gradients_match(gradients, dout, q, k, v, slacks, dlse=dlse, **options)
         return out, lse, *gradients
 
 

@@ -49,22 +49,27 @@ def assert_matches(out, lse, q, k, v, **options):
         np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def cancellation_in(q, k, v, scale):
-    """What float32's sums of Dv terms may leave in dq and dk, where dP - delta nearly cancels."""
-    rows = q.shape[-3] * q.shape[-2] // k.shape[-2]
+def slack_for_few_keys(q, k, v, scale=None, rounded_out=False):
+    """What gradients may gain where few keys take many queries, as the manual says. The plain
+    formula's sums are exact, and its dP - delta cancels exactly."""
+    rows, width = q.shape[-3] * q.shape[-2] // k.shape[-2], v.shape[-1]
     scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
-    return accuracy.EPSILON["float32"] * v.shape[-1] * scale * rows**0.5 * (q.dtype == np.float32)
+    in_sums = 2.0**-23 * rows**0.5 * (q.dtype == np.float32)
+    in_out = 4 * accuracy.EPSILON[q.dtype.name] * (width * rows) ** 0.5 * rounded_out
+    of_scores = in_sums * width + in_out
+    return {"q": of_scores * scale, "k": of_scores * scale, "v": 16 * in_sums, "bias": in_out}
 
 
-def assert_gradients_match(got, dout, q, k, v, cancellation=0, **options):
+def assert_gradients_match(got, dout, q, k, v, slacks=None, **options):
     _, lse, *exact = _any(q, k, v, dout, **options)
     plain = _any(q, k, v, dout, working=q.dtype, **options)[2:]
     inputs = {"q": q, "k": k, "v": v} | {n: options[n] for n in ("bias", "sinks") if n in options}
     for result, wanted, rough, (name, like) in zip(got, exact, plain, inputs.items(), strict=True):
         assert result.dtype == like.dtype
-        slack = cancellation if name in ("q", "k") else 0
+        slack = 0
         if name in ("bias", "sinks"):
             wanted, rough, slack = accuracy.summed(name, wanted, rough, like.shape, q.dtype.name)
+        slack += (slacks or {}).get(name, 0)
         coarser = max(q.dtype.name, like.dtype.name, key=accuracy.EPSILON.get)
         assert_accurate(result, wanted, rough, coarser, accuracy.GRADIENT_FACTOR, slack)
     assert (got[0][np.swapaxes(lse, -1, -2) == -np.inf] == 0).all()

@@ -21,7 +21,7 @@ BATCH = 8
 
 @pytest.fixture(autouse=True)
 def poisoned_allocations():
-    """Results and workspaces are left unwritten here, for initcheck."""
+    """Workspaces are left unwritten here, for initcheck."""
 
 
 @dataclass
@@ -127,18 +127,20 @@ def test_the_calls_reach_every_family():
 def test_attention(gpu, name):
     call = CALLS[name]
 
-    def run(*garbage):
-        given, options = call.arguments(gpu, *garbage)
-        out, lse = anyattn.attention(*given, return_lse=True, **options)
+    def forward(given, options):
+        """initcheck does not see what TMA stores, so out starts as zeros."""
+        shape = (*given[0].shape[:-1], given[2].shape[-1])
+        out = gpu.put(np.zeros(shape, np.float32 if "float32" in call.dtypes else "bfloat16"))
+        return anyattn.attention(*given, out=out, return_lse=True, **options)
+
+    out, lse = forward(*call.arguments(gpu))
+    for seed, limit in enumerate([None, *LIMITS]):
+        given, options = call.arguments(gpu, limit, seed)
+        forward(given, options)
         if call.has_gradients:
             anyattn.attention_backward(out, *given, out, lse, **options)
-        return out
-
-    before = gpu.get(run())
-    for seed, limit in enumerate(LIMITS):
-        run(limit, seed)
-    assert np.isfinite(before).all()
-    np.testing.assert_array_equal(gpu.get(run()), before)
+    assert np.isfinite(gpu.get(out)).all()
+    np.testing.assert_array_equal(gpu.get(forward(*call.arguments(gpu))[0]), gpu.get(out))
 
 
 @pytest.mark.parametrize("places", ["starts", "starts page_table", "starts slots"])

@@ -270,20 +270,18 @@ def test_any_shape_layout_and_options(kernels, data):
 
     kv_lengths = draw(each_sequence(0, k.shape[-3]))
     q_lengths = draw(each_sequence(0, q.shape[-3]))
-    *given, dout = (draw(laid_out(x)) for x in (*given, arriving(q, v)))
-    options = {
-        "causal": draw(st.booleans()),
-        "window": draw(st.none() | st.tuples(side, side)),
-        "q_offset": draw(st.integers(-300, 300) | each_sequence(-300, 300)),
-        "q_lengths": q.shape[-3] if q_lengths is None and kv_lengths is not None else q_lengths,
-        "kv_lengths": kv_lengths,
-        "kv_starts": draw(each_sequence(0, k.shape[-3] // 2)),
-        "scale": draw(st.sampled_from([None, None, 0.1, 0, -0.07])),
-    }
-    out, lse, *gradients = kernels.both_passes(*given, dout, **options)
-    reference.assert_matches(out, lse, *given, **options)
-    cancellation = reference.cancellation_in(*given, options["scale"])
-    reference.assert_gradients_match(gradients, dout, *given, cancellation, **options)
+    scale = draw(st.sampled_from([None, None, 0.1, 0, -0.07]))
+    kernels.check_both(
+        *(draw(laid_out(x)) for x in (*given, arriving(q, v))),
+        slacks=reference.slack_for_few_keys(*given, scale),
+        causal=draw(st.booleans()),
+        window=draw(st.none() | st.tuples(side, side)),
+        q_offset=draw(st.integers(-300, 300) | each_sequence(-300, 300)),
+        q_lengths=q.shape[-3] if q_lengths is None and kv_lengths is not None else q_lengths,
+        kv_lengths=kv_lengths,
+        kv_starts=draw(each_sequence(0, k.shape[-3] // 2)),
+        scale=scale,
+    )
 
 
 @st.composite

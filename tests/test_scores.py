@@ -364,10 +364,9 @@ def test_any_combination(kernels, data):
     if draw(st.booleans()):
         for name, most in {"q_lengths": queries, "kv_lengths": keys, "kv_starts": keys}.items():
             options[name] = [draw(st.integers(0, most)) for _ in range(2)]
-    if "dropout" in options:  # if no query has two keys, the plain formula's dq is exact
-        masks = {
-            n: x for n, x in options.items() if n in inspect.signature(formula.visible).parameters
-        }
-        seen = formula.visible((2,), queries, keys, **masks)[0] & options.get("mask", True)
-        hypothesis.assume(seen.sum(-1).max() > 1)
-    kernels.check_both(*inputs(dtype, queries, keys, kv_heads * group, kv_heads, dim), **options)
+    masks = {n: x for n, x in options.items() if n in inspect.signature(formula.visible).parameters}
+    seen = formula.visible((2,), queries, keys, **masks)[0] & options.get("mask", True)
+    few_have_two_keys = (seen.sum(-1) > 1).sum() < 20
+    given = inputs(dtype, queries, keys, kv_heads * group, kv_heads, dim)
+    slacks = reference.slack_for_few_keys(*given, None, few_have_two_keys and "dropout" in options)
+    kernels.check_both(*given, slacks=slacks, **options)

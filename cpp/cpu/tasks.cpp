@@ -83,11 +83,13 @@ class TaskList {
     if (side_ == Side::kQueries)
       tile = entry.tiles - 1 - tile;  // under a causal mask, longest first
     const int64_t first = tile * tile_rows();
+    // A sequence's heads share pages, and threads that first touch one together wait in turn.
+    const int64_t alike = p_.ragged() ? 1 : owners_.product();
     return {p_,
             tile_,
             side_,
-            owners_.at(entry.sequence + head / p_.kv_heads),
-            head % p_.kv_heads,
+            owners_.at(entry.sequence + head % alike),
+            head / alike,
             first,
             entry.whole ? entry.rows : std::min(first + tile_rows(), entry.rows),
             entry.whole};
