@@ -49,15 +49,20 @@ def assert_matches(out, lse, q, k, v, **options):
         np.testing.assert_allclose(lse, exact_lse, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def slack_for_few_keys(q, k, v, scale=None, rounded_out=False):
+def slack_for_few_keys(q, k, v, scale=None, rounded_rows=0):
     """What gradients may gain where few keys take many queries, as the manual says. The plain
     formula's sums are exact, and its dP - delta cancels exactly."""
     rows, width = q.shape[-3] * q.shape[-2] // k.shape[-2], v.shape[-1]
     scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
     in_sums = 2.0**-23 * rows**0.5 * (q.dtype == np.float32)
-    in_out = 4 * accuracy.EPSILON[q.dtype.name] * (width * rows) ** 0.5 * rounded_out
-    of_scores = in_sums * width + in_out
-    return {"q": of_scores * scale, "k": of_scores * scale, "v": 16 * in_sums, "bias": in_out}
+    in_row = 2 * accuracy.EPSILON[q.dtype.name] * width**0.5 * (rounded_rows > 0)  # of out
+    in_rows = in_row * rounded_rows**0.5
+    return {
+        "q": (in_sums * width + in_row) * scale,
+        "k": (in_sums * width + in_rows) * scale,
+        "v": 16 * in_sums,
+        "bias": in_rows,
+    }
 
 
 def assert_gradients_match(got, dout, q, k, v, slacks=None, **options):

@@ -366,7 +366,8 @@ def test_any_combination(kernels, data):
             options[name] = [draw(st.integers(0, most)) for _ in range(2)]
     masks = {n: x for n, x in options.items() if n in inspect.signature(formula.visible).parameters}
     seen = formula.visible((2,), queries, keys, **masks)[0] & options.get("mask", True)
-    few_have_two_keys = (seen.sum(-1) > 1).sum() < 20
+    counts = np.broadcast_to(seen, (2, kv_heads * group, queries, keys)).sum(-1)
+    few_have_a_choice = (counts + ("sinks" in options) > 1).sum() < 20
     given = inputs(dtype, queries, keys, kv_heads * group, kv_heads, dim)
-    slacks = reference.slack_for_few_keys(*given, None, few_have_two_keys and "dropout" in options)
+    slacks = reference.slack_for_few_keys(*given, None, few_have_a_choice * (counts > 0).sum())
     kernels.check_both(*given, slacks=slacks, **options)
