@@ -11,19 +11,25 @@
 
 namespace anyattn::ptx {
 
+/// CUDA 12's headers can only load to a cluster's shared memory, of which a block's is part.
+#if __CUDACC_VER_MAJOR__ >= 13
+using OwnShared = cuda::ptx::space_shared_t;
+#else
+using OwnShared = cuda::ptx::space_cluster_t;
+#endif
+
 /// Starts copying the box whose corner is `at` (innermost axis first) to `to`. Call from one
 /// thread. `landed` is credited with the whole box; any part outside the tensor arrives as zeros.
 template <int kAxes>
 ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t (&at)[kAxes],
                              Mbarrier& landed) {
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_shared, cuda::ptx::space_global, to, &tensor, at,
+  cuda::ptx::cp_async_bulk_tensor(OwnShared{}, cuda::ptx::space_global, to, &tensor, at,
                                   &landed.word);
 }
 
 /// The same for a run of memory. It starts and ends on multiples of 16 bytes.
 ANYATTN_DEVICE void tma_load(void* to, const void* from, uint32_t bytes, Mbarrier& landed) {
-  cuda::ptx::cp_async_bulk(cuda::ptx::space_shared, cuda::ptx::space_global, to, from, bytes,
-                           &landed.word);
+  cuda::ptx::cp_async_bulk(OwnShared{}, cuda::ptx::space_global, to, from, bytes, &landed.word);
 }
 
 /// Starts copying a box out. Call from one thread. Any part outside the tensor is dropped.
