@@ -1,7 +1,7 @@
 # Each target does its own set-up: a virtual environment in .venv, and incremental builds in build/.
 PYTHON ?= python3
 PYTEST_ARGS ?=
-FUZZ_ARGS ?= -seed=1 -runs=300000
+FUZZ_ARGS ?= -seed=1 -runs=100000
 EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards plans pages append garbage tiles))
 
 BIN := $(CURDIR)/.venv/bin

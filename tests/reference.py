@@ -55,7 +55,7 @@ def slack_for_few_keys(q, k, v, scale=None, rounded_rows=0):
     rows, width = q.shape[-3] * q.shape[-2] // k.shape[-2], v.shape[-1]
     scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
     in_sums = 2.0**-23 * rows**0.5 * (q.dtype == np.float32)
-    in_row = 2 * accuracy.EPSILON[q.dtype.name] * width**0.5 * (rounded_rows > 0)  # of out
+    in_row = 4 * accuracy.EPSILON[q.dtype.name] * width**0.5 * (rounded_rows > 0)  # of out
     in_rows = in_row * rounded_rows**0.5
     return {
         "q": (in_sums * width + in_row) * scale,

@@ -91,6 +91,17 @@ def test_backward_workspace_is_linear_and_within_twice_the_gradients(dim, heads,
 
 
 @needs_hopper_kernels
+@pytest.mark.parametrize(
+    ("length", "group", "causal", "split"),
+    [(3000, 7, True, True), (3000, 7, False, False), (3000, 4, True, False), (8192, 4, True, True)],
+)
+def test_heads_that_would_drift_apart_get_their_own_tiles(length, group, causal, split):
+    q, k = (np.empty((5, length, heads, 128), np.float16) for heads in (4 * group, 4))
+    size = anyattn.explain(q, k, k, target="sm90", backward=True, causal=causal).workspace_bytes
+    assert (size > 4 * (q.size + 2 * k.size)) == split  # float32 sums for dk and dv too
+
+
+@needs_hopper_kernels
 def test_dq_is_added_up_in_memory_only_where_that_is_allowed_and_pays():
     def is_atomic(**call):
         return "atomic" in plan(**{"length": 4096} | call, backward=True).kernel

@@ -13,6 +13,7 @@ constexpr int kCudaTileBits = 31, kRocmTileBits = 23;
 /// A split of the key side should stream at least this many queries, to be worth its sum.
 constexpr int64_t kQueriesPerSplit = 512;
 constexpr double kKeysToSplitForCache = 3000;
+constexpr int64_t kMostHeadsInTile = 4;
 /// However large a bias is, its gradient may have this many float32 sums.
 constexpr double kLeastDbiasParts = 4;
 
@@ -27,17 +28,14 @@ int64_t affordable_splits(const Workload& workload, const Kernel& kernel) {
 /// A tile of keys sums over every query head that reads it, its sources. With few key heads that
 /// leaves too few tiles to fill the GPU, so the sources are split, at the price of float32 sums
 /// for dk and dv.
-int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
-                      const Device& device) {
+int64_t splits_to_fill(const Workload& workload, const Kernel& kernel, int64_t tiles,
+                       const Device& device) {
   const Problem& p = workload.problem;
   const int64_t wanted_tiles = int64_t{3} * device.processors;
   const int64_t sharers = std::min(p.sharers(p.dk.present ? p.dk : p.dv).product(),
                                    p.sharers(p.dv.present ? p.dv : p.dk).product());
   const int64_t sources = sharers * p.group_size();
   const bool shared = splits_share_sums(kernel, p);
-  // Unequal tiles drift apart, and several heads' queries and dq do not fit in L2 together.
-  if (shared && !p.sees_everything() && typical_keys(p) >= kKeysToSplitForCache)
-    return p.group_size();
   if (tiles == 0 || tiles >= wanted_tiles || sources <= 1) return 1;
   const int64_t most = std::min({sources, shared ? sources : affordable_splits(workload, kernel),
                                  sources * p.queries / kQueriesPerSplit});
@@ -46,6 +44,17 @@ int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t ti
     if (sources % even == 0) return even;
   }
   return clamp<int64_t>(most, 1, enough);
+}
+
+/// Unequal tiles drift apart, the faster the more heads each has, and several heads' queries and dq
+/// do not fit in L2 together. Each head then gets tiles of its own.
+int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
+                      const Device& device) {
+  const Problem& p = workload.problem;
+  const int64_t filling = splits_to_fill(workload, kernel, tiles, device);
+  const bool drifts =
+      typical_keys(p) >= kKeysToSplitForCache || p.group_size() > kMostHeadsInTile * filling;
+  return drifts && splits_share_sums(kernel, p) && !p.sees_everything() ? p.group_size() : filling;
 }
 
 /// Tiles add to a broadcast dbias in any order, unless the call is deterministic. Then all those
