@@ -1,6 +1,10 @@
 """Bad input gets an error that names the argument, its value and the rule."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import anyattn
 import backends
@@ -216,3 +220,23 @@ def test_what_packed_sequences_cannot_have(option):
         anyattn.attention(
             *inputs("float32", 8, batch=()), cu_seqlens_q=[0, 8], cu_seqlens_k=[0, 8], **option
         )
+
+
+def test_an_old_driver_is_named_and_the_cpu_still_works(tmp_path):
+    if not any(x.startswith("sm") for x in anyattn.build_info().targets) or not shutil.which("cc"):
+        pytest.skip("needs a CUDA build and a C compiler")
+    driver = "int cuDriverGetVersion(int* version) { *version = 11040; return 0; }"
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=driver, text=True, check=True)
+    code = """if True:
+    import anyattn, numpy as np
+    x = anyattn._core.Tensor((4, 1, 8), (8, 8, 1), "float16", (2, 0))
+    try:
+        anyattn._core.plan(dict.fromkeys(["q", "k", "v", "out"], x))
+    except anyattn.UnsupportedError as error:
+        print(error, anyattn.attention(*np.ones((3, 4, 1, 8))).sum())
+    """
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert "too old for this build's CUDA" in printed
+    assert printed.split()[-1] == "32.0"
