@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <forward_list>
 #include <optional>
 #include <string_view>
@@ -53,10 +54,8 @@ class Arguments {
   };
 
   [[nodiscard]] Entry find(std::string_view name) const {
-    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-      if (entry->name == name) return *entry;
-    }
-    return {};
+    const auto last = std::ranges::find(entries_.rbegin(), entries_.rend(), name, &Entry::name);
+    return last != entries_.rend() ? *last : Entry{};
   }
 
   std::vector<Entry> entries_;

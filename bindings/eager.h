@@ -56,12 +56,12 @@ inline nb::tuple to_tuple(const Layout& layout) {
 
 /// Calls visit(name, layout) for each.
 template <class Visit>
-void for_each_layout(OutputLayouts layouts, Visit visit) {
+void for_each_layout(OutputLayouts&& layouts, Visit visit) {
   visit("out", layouts.out), visit("lse", layouts.lse);
 }
 
 template <class Visit>
-void for_each_layout(GradientLayouts layouts, Visit visit) {
+void for_each_layout(GradientLayouts&& layouts, Visit visit) {
   visit("dq", layouts.dq), visit("dk", layouts.dk), visit("dv", layouts.dv);
   if (layouts.dbias) visit("dbias", *layouts.dbias);
   if (layouts.dsinks) visit("dsinks", *layouts.dsinks);
@@ -134,6 +134,7 @@ inline nb::dict launch(nb::handle framework, const nb::dict& arrays, const nb::d
         if (key == "out" && !out_dtype.is_none())
           layout.dtype = dtype_named(nb::cast<std::string_view>(out_dtype));
         missing.emplace_back(name, &arguments.add(key, std::move(layout), device).layout());
+        return;
       }
     });
   });

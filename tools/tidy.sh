@@ -9,4 +9,5 @@ sources 'cpp/*.cpp' 'bindings/*.cpp' | tidy -p build/python
 if grep -q anyattn_gpu_runtime build/python/compile_commands.json; then
   sources 'cuda/*.cpp' | tidy -p build/python
 fi
-sources 'tests/*.cpp' 'examples/*.cpp' | tidy -p build/sanitized
+# clang-tidy's wheel lacks libFuzzer's header.
+sources 'tests/*.cpp' 'examples/*.cpp' ':!tests/cpp/fuzz_*' | tidy -p build/sanitized

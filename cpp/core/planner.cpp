@@ -165,6 +165,16 @@ bool should_add_dq(const Workload& workload, const Kernel& kernel) {
          workspace_bytes(workload, kernel, splits, 1) <= workspace_allowance(p);
 }
 
+/// A CPU's families sum in different orders, and its bits must not depend on the threads. So one
+/// replaces the `first` that fits only if it would on a single thread.
+bool is_better(const Kernel& kernel, const Kernel& first, const Kernel& best, const Problem& p,
+               const Device& device) {
+  const bool alone = device.target.platform == Platform::kCpu && kernel.family != first.family;
+  const int workers = alone ? 1 : device.processors;
+  return estimate_time(kernel, p, device, workers) <
+         estimate_time(alone ? first : best, p, device, workers);
+}
+
 /// The first kernel that fits sets the target, the method and the head sizes. Its peers differ in
 /// their tiles, and but for those that decode in their rounding, which `num_splits` must pin.
 const Kernel& choose_kernel(const Workload& workload, const Device& device,
@@ -176,13 +186,6 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
                     kernel.float8, kernel.strip, kernel.max_dim, kernel.max_value_dim);
   };
   const Kernel *first = nullptr, *best = nullptr;
-  const auto is_better = [&](const Kernel& kernel) {
-    // A CPU's families sum in different orders, and its bits must not depend on the threads.
-    const bool alone = device.target.platform == Platform::kCpu && kernel.family != first->family;
-    const int workers = alone ? 1 : device.processors;
-    return estimate_time(kernel, p, device, workers) <
-           estimate_time(alone ? *first : *best, p, device, workers);
-  };
   const DType dtype = computed_as(p.q.dtype);
   for (const Kernel& kernel : table) {
     // The quick tests come first: a small call would otherwise spend much of its time here.
@@ -192,7 +195,8 @@ const Kernel& choose_kernel(const Workload& workload, const Device& device,
     if (kernel.needs_values_in_keys && !workload.loops.empty()) continue;  // they might part
     if (best == nullptr) {
       if (!kernel.adds_dq || should_add_dq(workload, kernel)) first = best = &kernel;
-    } else if ((p.num_splits == 0 || kernel.decodes) && is_better(kernel)) {
+    } else if ((p.num_splits == 0 || kernel.decodes) &&
+               is_better(kernel, *first, *best, p, device)) {
       best = &kernel;
     }
   }

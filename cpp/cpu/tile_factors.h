@@ -138,12 +138,13 @@ struct TilePatch {
 /// A patch is emitted while the unit works on the next.
 template <class Emit>
 ANYATTN_INLINE void multiply(Left<float> a, Matrix<float> b, ProductSize size, Emit emit) {
+  constexpr int64_t kStep = int64_t{2} * kTileRows;
   TilePatch patches[2];
   int newest = 0;
   for (int64_t vector = 0; vector < size.vectors; vector += 2) {
-    for (int64_t row = 0; row < size.rows; row += 2 * kTileRows) {
+    for (int64_t row = 0; row < size.rows; row += kStep) {
       TilePatch& patch = patches[newest ^= 1];
-      patch.row = row, patch.rows = lesser<int64_t>(size.rows - row, 2 * kTileRows);
+      patch.row = row, patch.rows = lesser(size.rows - row, kStep);
       patch.vector = vector, patch.vectors = size.vectors - vector;
       patch.compute(a, b, size.inner);
       patches[newest ^ 1].hand_to(emit);

@@ -39,6 +39,7 @@ class Device {
   [[nodiscard]] DLDevice id() const { return device_; }
   [[nodiscard]] void* stream() const { return stream_.get(); }
 
+  // NOLINTBEGIN(readability-convert-member-functions-to-static): not with CUDA
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const {
 #ifdef WITH_CUDA
     if (void* memory = nullptr; is_gpu()) {
@@ -59,6 +60,7 @@ class Device {
 #endif
     std::memcpy(to, from, bytes);
   }
+  // NOLINTEND(readability-convert-member-functions-to-static)
 
   /// Plans a Forward or a Backward call, and runs it. A real program would keep the workspace.
   void run(const auto& call) const {
@@ -87,7 +89,7 @@ class Array {
   Array(const Device& device, std::vector<int64_t> shape, std::vector<T> values = {})
       : device_(device),
         shape_(std::move(shape)),
-        size_(std::reduce(shape_.begin(), shape_.end(), size_t{1}, std::multiplies{})),
+        size_(std::reduce(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies{})),
         memory_(device.allocate(size_ * sizeof(T))),
         tensor_{.data = memory_.get(),
                 .device = device.id(),
@@ -160,7 +162,8 @@ inline int on_each_device(bool (*is_right)(const Device&)) noexcept try {
   int status = 0;
   for (const anyattn::DeviceInfo& info : anyattn::devices()) {
     const auto [type, index] = info.device;
-    if (type != kDLCPU && !(kWithCuda && type == kDLCUDA && index == 0 && info.supported)) continue;
+    const bool is_first_gpu = kWithCuda && type == kDLCUDA && index == 0 && info.supported;
+    if (type != kDLCPU && !is_first_gpu) continue;
     const bool right = is_right(Device(info.device));
     std::cout << info.name << (right ? ": matches" : ": differs from") << " the plain formula\n";
     if (!right) status = 1;

@@ -18,7 +18,7 @@ template <class T>
 struct Exactly {
   template <class Field>
     requires std::is_same_v<Field, T>
-  operator Field() const;
+  operator Field() const;  // NOLINT(misc-explicit-constructor)
 };
 
 /// Naming every field in order compiles only while none is renamed, moved or retyped. That none is
