@@ -133,6 +133,17 @@ def test_latent_attention(gpu, queries, heads, dim, value_dim):
     reference.assert_matches(*results, q, k, k[..., :value_dim], **options)
 
 
+def test_garbage_offsets_stay_within_the_tensors(gpu):
+    q, k, v = inputs("bfloat16", 12, 900, 4, 2, batch=(40,))
+    offsets = np.resize([0, 480, -7, 2**31 - 1], 41)
+    for num_splits in (None, 9):
+        out, _ = gpu.attention(
+            q.reshape(-1, 4, 64), k, v, cu_seqlens_q=offsets, num_splits=num_splits
+        )
+        assert out.shape == (480, 4, 64)
+    gpu.check(q[:2], k[:2], v[:2])
+
+
 @pytest.mark.parametrize("num_splits", [0, -1])
 def test_another_librarys_automatic_is_refused(num_splits):
     with pytest.raises(ValueError, match="To let the planner choose, write None"):

@@ -116,6 +116,18 @@ def test_bad_values_are_named(viewing_backend, monkeypatch, bad, message):
     viewing_backend.check(*given, **good)
 
 
+def test_unchecked_garbage_stays_within_the_tensors(gpu):
+    """A fault would also fail the last call. compute-sanitizer sees smaller overruns."""
+    q, k, v = inputs("bfloat16", 500, heads=4, kv_heads=2, batch=())
+    random = np.random.default_rng(0)
+    for limit in 600, 600, 600, 2**31, 2**62:
+        names = ("cu_seqlens_q", "cu_seqlens_k", "q_lengths", "kv_lengths", "kv_starts")
+        garbage = {n: random.integers(-limit // 4, limit, 40 + ("cu" in n)) for n in names}
+        out, *_ = gpu.both_passes(q, k, v, q, causal=True, **garbage)
+        assert not (np.abs(out) > np.abs(v).max()).any()
+    gpu.check_both(q, k, v)
+
+
 @pytest.mark.parametrize(
     ("batch", "options", "error", "message"),
     [
