@@ -168,6 +168,16 @@ class Torch(Backend):
             return bits.numpy().view(getattr(ml_dtypes, str(array.dtype).removeprefix("torch.")))
         return array.detach().cpu().numpy()
 
+    def check_overlapping(self, chain):
+        """That chain(pause) gives the same bits in a graph as when each kernel ends in turn."""
+        cuda = self.torch.cuda
+        wanted, graph = chain(cuda.synchronize), cuda.CUDAGraph()
+        with cuda.graph(graph):
+            found = chain(lambda: None)
+        for _ in range(20):
+            graph.replay()
+            assert self.torch.equal(found, wanted)
+
 
 class CuPy(Backend):
     on_gpu = True

@@ -152,7 +152,6 @@ def test_another_librarys_automatic_is_refused(num_splits):
 
 def test_calls_that_overlap_see_what_the_one_before_wrote(torch_cuda):
     """Each call's q is the last one's out, and they reuse one workspace's memory."""
-    torch = torch_cuda.torch
     q, k, v = map(torch_cuda.put, inputs("bfloat16", 1, 3000, 8, 2, 128, batch=(3,)))
     lengths = torch_cuda.put(np.int32([[3000, 70, 900], [5, 3000, 2000]]))
 
@@ -163,9 +162,4 @@ def test_calls_that_overlap_see_what_the_one_before_wrote(torch_cuda):
             pause()
         return out
 
-    wanted, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = chain(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(out, wanted)
+    torch_cuda.check_overlapping(chain)

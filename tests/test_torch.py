@@ -150,9 +150,4 @@ def test_kernels_that_start_early_see_what_the_one_before_wrote(torch_cuda, kind
             pause()
         return x
 
-    wanted, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = chain(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(found, wanted)
+    torch_cuda.check_overlapping(chain)

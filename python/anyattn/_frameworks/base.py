@@ -152,12 +152,8 @@ class EagerFramework(Framework):
 
     def launch(self, call: Call, heads_first: bool = False) -> dict[str, Any]:
         """Plan, allocate and run. `heads_first` says how q, k and v lie, but not the results."""
-        arrays, settings, out_dtype, out = (
-            call.arrays,
-            call.settings,
-            call.out_dtype,
-            call.given_out,
-        )
+        arrays, settings, out_dtype = call.arrays, call.settings, call.out_dtype
+        out = call.given_out
         if out is not None or out_dtype is not None:  # the core does not know their rules
             output_layouts(settings | {n: self.tensor(n, x) for n, x in arrays.items()}, call)
         results = _core.launch(self, arrays, settings, call.results, out_dtype, heads_first)

@@ -11,7 +11,7 @@ from .. import _core, _options
 from . import torch_autograd, torch_inference
 from .base import NO_SLOPE_GRADIENT, Call, with_heads_swapped
 from .merging import Parts
-from .torch_tensors import Tensors
+from .torch_tensors import Tensors, under_deterministic_switch
 
 _AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -114,8 +114,8 @@ class PyTorch(Tensors):
     def explain(self, call: Call, target: str, backward: bool) -> _core.Plan:
         if _lacks_seed(call):
             call = call.changed(settings=call.settings | {"seed": 0})
-        if backward and torch.are_deterministic_algorithms_enabled():
-            call = call.changed(settings=call.settings | {"deterministic": True})
+        if backward:
+            call = under_deterministic_switch(call)
         return super().explain(autocast(call), target, backward)
 
     def append(self, arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:

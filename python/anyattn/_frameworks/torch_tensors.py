@@ -27,6 +27,12 @@ def _switched_to_tf32() -> bool:
     return bool(matmul.allow_tf32 if newer is None else newer == "tf32")
 
 
+def under_deterministic_switch(call: Call) -> Call:
+    if not torch.are_deterministic_algorithms_enabled():
+        return call
+    return call.changed(settings=call.settings | {"deterministic": True})
+
+
 def _in_memory(array: Any) -> Any:
     """DLPack would drop a lazy negation, and a lazy gradient of zeros has no memory."""
     if array._is_zerotensor():
@@ -77,8 +83,8 @@ class Tensors(EagerFramework):
         for name, x in arrays.items():
             if (x.is_neg() or x._is_zerotensor()) and x is not call.given_out:
                 call = call.changed(arrays=call.arrays | {name: _in_memory(x)})
-        if "dout" in arrays and torch.are_deterministic_algorithms_enabled():
-            call = call.changed(settings=call.settings | {"deterministic": True})
+        if "dout" in arrays:
+            call = under_deterministic_switch(call)
         q = arrays["q"]
         if q.is_cuda and q.dtype is torch.float32 and _switched_to_tf32():
             call = call.allowing_tf32()
