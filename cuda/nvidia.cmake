@@ -33,9 +33,17 @@ function(anyattn_compile_for target archs)
   endforeach()
 endfunction()
 
+# Each job spends seconds on headers, so the helpers share one, as do a list's two types. CMake
+# does this from 3.31 on.
 function(anyattn_add_kernels target archs)
   anyattn_add_objects(${target} ${ARGN})
   anyattn_compile_for(${target} "${archs}")
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS ARGN)
+    if(source MATCHES "/([a-z_]+)(/|_bf16|_fp16)")
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+    endif()
+  endforeach()
 endfunction()
 
 set(portable_archs ${cuda_archs})

@@ -25,16 +25,17 @@ constexpr core::Kernel kPlainKernels[] = {
     one_sweep<T, kPlain, 256, S{4, 1, 32, 2, kSingle, 2}>(0.8),
 };
 
+inline constexpr S kWide{8, 1, 64, 1, kStreamed, 1, 128, 256};
+inline constexpr S kWideIn64K{4, 1, 32, 2, kStreamed, 1, 128, 256};
+
 template <class T>
 constexpr core::Kernel kGeneralKernels[] = {
     one_sweep<T, kGeneral,  64, S{4, 1, 64, 2, kDouble}>(),
     sweeps<T,  64, S{4, 1, 64, 2, kDouble}, S{4, 1, 64, 2, kDouble}>(),
     one_sweep<T, kGeneral, 128, S{4, 1, 32, 2, kDouble}>(),
     sweeps<T, 128, S{4, 1, 32, 2, kDouble}, S{4, 1, 32, 2, kDouble}>(),
+    sweeps<T, 512, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
 };
-
-inline constexpr S kWide{8, 1, 64, 1, kStreamed, 1, 128, 256};
-inline constexpr S kWideIn64K{4, 1, 32, 2, kStreamed, 1, 128, 256};
 
 // From here on they also serve Hopper: for pages, wide heads and float32.
 template <class T>
@@ -46,7 +47,6 @@ constexpr core::Kernel kCommonKernels[] = {
     forward<T, kGeneral, kWidestKeys, kWide>(),
     forward<T, kGeneral, kWidestKeys, kWideIn64K>(0.5),
     sweeps<T, 512, kWide, kWide, kWide>(),
-    sweeps<T, 512, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
 };
 
 inline constexpr S kWideFloats{4, 1, 32, 2, kStreamed, 1, 64, 128};

@@ -6,19 +6,19 @@
 namespace anyattn::portable {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kListingThreads = 1024;
 constexpr int kClasses = 33;  // of length: one for each count of leading zeros
 
 /// A counting sort by class. The order within a class varies from run to run, which no result
 /// depends on. Offsets that overlap could make more tiles than `capacity`; those are dropped.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kListingThreads)
     list_tiles(const __grid_constant__ core::Problem p, core::Side side, int rows,
                uint32_t capacity, core::QueueHeader* header) {
   __shared__ unsigned long long cursors[kClasses];
   const auto for_each_sequence = [&](auto visit) {
     const core::Side other =
         side == core::Side::kQueries ? core::Side::kKeys : core::Side::kQueries;
-    for (int64_t i = threadIdx.x; i < p.owners(side).inner; i += kThreads) {
+    for (int64_t i = threadIdx.x; i < p.owners(side).inner; i += kListingThreads) {
       const int columns = p.has({0, i}) ? p.room(other, {0, i}).size : 0;
       visit(static_cast<uint32_t>(i), core::ceil_div(p.room(side, {0, i}).size, rows),
             cursors[__clz(columns)]);
@@ -57,9 +57,9 @@ __global__ void reset_queue(core::QueueHeader* header) {
 void prepare_queue(const core::Launch& launch, core::Side side, int rows) {
   auto* header = static_cast<core::QueueHeader*>(launch.context.workspace);
   if (launch.problem.packed(side)) {
-    runtime::launch<list_tiles>({launch.device, launch.context.stream, 1, kThreads}, launch.problem,
-                                side, rows, static_cast<uint32_t>(launch.of(side).table_entries),
-                                header);
+    runtime::launch<list_tiles>({launch.device, launch.context.stream, 1, kListingThreads},
+                                launch.problem, side, rows,
+                                static_cast<uint32_t>(launch.of(side).table_entries), header);
   } else if (launch.of(side).queued) {
     runtime::launch<reset_queue>({.device = launch.device,
                                   .stream = launch.context.stream,
