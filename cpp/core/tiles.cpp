@@ -12,8 +12,9 @@ namespace {
 constexpr int kCudaTileBits = 31, kRocmTileBits = 23;
 /// A split of the key side should stream at least this many queries, to be worth its sum.
 constexpr int64_t kQueriesPerSplit = 512;
-constexpr double kKeysToSplitForCache = 3000;
-constexpr int64_t kMostHeadsInTile = 4;
+/// The queries, of all heads, that a typical tile of keys streams: from which it is split for the
+/// sake of L2, and in each part.
+constexpr double kQueriesToSplitForCache = 5000, kQueriesInCachedSplit = 3000;
 /// However large a bias is, its gradient may have this many float32 sums.
 constexpr double kLeastDbiasParts = 4;
 
@@ -46,15 +47,17 @@ int64_t splits_to_fill(const Workload& workload, const Kernel& kernel, int64_t t
   return clamp<int64_t>(most, 1, enough);
 }
 
-/// Unequal tiles drift apart, the faster the more heads each has, and several heads' queries and dq
-/// do not fit in L2 together. Each head then gets tiles of its own.
+/// Unequal tiles drift apart, the further the more queries each streams, and then their queries and
+/// dq do not fit in L2 together. A long tile's heads are split for that too.
 int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
                       const Device& device) {
   const Problem& p = workload.problem;
   const int64_t filling = splits_to_fill(workload, kernel, tiles, device);
-  const bool drifts =
-      typical_keys(p) >= kKeysToSplitForCache || p.group_size() > kMostHeadsInTile * filling;
-  return drifts && splits_share_sums(kernel, p) && !p.sees_everything() ? p.group_size() : filling;
+  if (!splits_share_sums(kernel, p) || p.sees_everything()) return filling;
+  const double queries = std::min<double>(typical_keys(p), p.queries);  // of one head
+  if (queries * static_cast<double>(p.group_size()) < kQueriesToSplitForCache) return filling;
+  const auto heads = static_cast<int64_t>(std::max(kQueriesInCachedSplit / queries, 1.0));
+  return std::max(filling, ceil_div<int64_t>(p.group_size(), heads));
 }
 
 /// Tiles add to a broadcast dbias in any order, unless the call is deterministic. Then all those
