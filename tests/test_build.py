@@ -158,6 +158,13 @@ def test_the_check_knows_the_portable_instructions(code, faulty):
     assert len(list(check_compiled.sass_faults(sass))) == faulty
 
 
+def test_the_check_finds_a_divergent_loop():
+    sass = "Function : sweep<ForwardShape{64, 64, 2, 64}>\nHGMMA.64x64x16 R0\n"
+    assert not list(check_compiled.sass_faults(sass))
+    (fault,) = check_compiled.sass_faults(f"{sass}BRA.DIV UR4, 0x10\n")
+    assert "divergent" in fault
+
+
 @pytest.mark.skipif(not (check_rocm.LLVM / "clang++").exists(), reason="needs Debian's ROCm")
 def test_the_rocm_check_finds_scalar_products_scratch_and_hidden_lds(tmp_path):
     binary = tmp_path / "planted.o"

@@ -97,6 +97,7 @@ CALLS = {
     "float8": Call(150, 200, PACKED, 128, (FLOAT8, FLOAT8), options=CAUSAL),
     "large pages": Call(150, 256, f"{LENGTHS} page_table", 128, page_size=128, options=CAUSAL),
     "small pages": Call(150, 240, f"{PAGED} cu_seqlens_q", page_size=24, options=CAUSAL),
+    "odd pages": Call(150, 240, f"{PAGED} cu_seqlens_q", page_size=20, options=CAUSAL),
     "decoding": Call(1, 900, PADDED, 128, options=CAUSAL),
     "decoding, packed": Call(12, 900, "cu_seqlens_q", options={"num_splits": 9}),
     "decoding, paged": Call(3, 896, PAGED, 128, page_size=16, options=CAUSAL),

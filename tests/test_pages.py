@@ -32,12 +32,20 @@ def test_every_type_and_head_size(kernels, dim, value_dim):
         check(kernels, *inputs(dtype, 70, 300, 2, 1, dim, value_dim, (4,)), 24, window=(100, 0))
 
 
-@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
-@pytest.mark.parametrize("page_size", [128, 384])
-def test_pages_of_whole_blocks(gpu, dim, page_size):
+@pytest.mark.parametrize("dim", [32, 64, 80, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("page_size", [8, 16, 20, 48, 64, 128, 384])
+def test_blocks_that_span_pages_or_share_them(torch_cuda, dim, page_size):
     given, lengths = inputs("bfloat16", 200, 900, 2, 1, dim, batch=(4,)), np.array([900, 1, 0, 385])
     for options in ({}, {"window": (300, 0)}, {"kv_starts": [131, 0, 0, 5]}):
-        check(gpu, *given, page_size, lengths, causal=True, **options)
+        check(torch_cuda, *given, page_size, lengths, causal=True, **options)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_many_tiles_with_a_mask_that_hides_whole_blocks(torch_cuda, dim):
+    lengths = np.array([1024, 0, 700, 333] * 4)
+    given = inputs("float16", 400, 1024, 8, 2, dim, batch=(16,))
+    check(torch_cuda, *given, 16, lengths, causal=True)
+    check(torch_cuda, *given, 16, lengths, mask=np.arange(1024) // 256 % 2 == 1)
 
 
 @pytest.mark.parametrize("name", [*each_option("float32", (), 1, 1, 1), "all"])
@@ -75,11 +83,15 @@ def test_any_layout_is_read_in_place(viewing_backend):
     assert anyattn.explain(*given, **viewing_backend.put_options(options)).copies == ()
 
 
-def test_pages_before_a_window_may_have_been_freed(backend, monkeypatch):
+@pytest.mark.parametrize("queries", [1, 40])
+def test_pages_before_a_window_may_have_been_freed(backend, queries, monkeypatch):
     monkeypatch.setenv("ANYATTN_CHECK", "1")
-    q, k, v = inputs(backend.dtype, 1, 300, batch=(1,))
+    q, k, v = inputs(backend.dtype, queries, 300, batch=(1,))
     pages, table = paged([k, v], [300], 16)
-    table[0, :12] = -1
+    unused = (300 - queries - 99) // 16
+    for cache in pages:
+        cache[table[0, :unused]] = np.nan
+    table[0, :unused] = -1
     out, lse = backend.attention(q, *pages, page_table=table, kv_lengths=300, window=(99, 0))
     reference.assert_matches(out, lse, q, k, v, window=(99, 0))
 
@@ -109,8 +121,9 @@ def test_bad_page_numbers(torch_backend, page, monkeypatch):
         torch_backend.attention(q, *pages, page_table=table, kv_lengths=65)
 
 
-def test_a_cache_with_no_pages(backend):
-    q, k, v = inputs(backend.dtype, 1, 16)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_cache_with_no_pages(backend, queries):
+    q, k, v = inputs(backend.dtype, queries, 16)
     out, lse = backend.attention(q, k[:0], v[:0], page_table=[[0], [0]], kv_lengths=0)
     assert (out == 0).all()
     assert (lse == -np.inf).all()

@@ -93,10 +93,10 @@ def test_backward_workspace_is_linear_and_within_twice_the_gradients(dim, heads,
 @needs_hopper_kernels
 @pytest.mark.parametrize(
     ("length", "group", "causal", "split"),
-    [(3000, 7, True, True), (3000, 7, False, False), (3000, 4, True, False), (8192, 4, True, True)],
+    [(3000, 7, True, True), (3000, 7, False, False), (2048, 4, True, False), (3000, 4, True, True)],
 )
-def test_heads_that_would_drift_apart_get_their_own_tiles(length, group, causal, split):
-    q, k = (np.empty((5, length, heads, 128), np.float16) for heads in (4 * group, 4))
+def test_tiles_that_would_drift_apart_are_split(length, group, causal, split):
+    q, k = (np.empty((5, length, heads, 128), np.float16) for heads in (8 * group, 8))
     size = anyattn.explain(q, k, k, target="sm90", backward=True, causal=causal).workspace_bytes
     assert (size > 4 * (q.size + 2 * k.size)) == split  # float32 sums for dk and dv too
 
@@ -323,15 +323,15 @@ def test_a_grid_that_hip_cannot_count_is_refused():
 
 
 @needs_hopper_kernels
-def test_pages_go_through_tensor_maps_only_in_whole_blocks():
+def test_pages_go_through_tensor_maps_in_multiples_of_eight():
     def kernel(page_size, dim=128, **options):
         q, k = (np.empty((2, n, 4, dim), np.float16) for n in (500, page_size))
         paging = {"page_table": [[0], [1]], "kv_lengths": 1}
         return anyattn.explain(q, k, k, target="sm90", **paging, **options).kernel
 
-    assert kernel(128, causal=True) == "hopper_forward_float16_d128"
+    assert kernel(128, causal=True) == kernel(8) == "hopper_forward_float16_d128"
     assert kernel(256, window=(9, 0)) == "hopper_forward_general_float16_d128"
-    assert kernel(16) == kernel(128, dim=111) == "portable_forward_general_float16_d128"
+    assert kernel(20) == kernel(128, dim=111) == "portable_forward_general_float16_d128"
 
 
 @needs_hopper_kernels

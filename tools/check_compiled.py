@@ -2,9 +2,9 @@
 
 usage: python tools/check_compiled.py BUILD_FOLDER
 
-It needs no GPU. In CUDA objects it finds ptxas's "(C75" notes, spills, and matrix instructions of
-the wrong shape. In the CPU objects built for AVX it finds code that the linker could share with
-machines that have none.
+It needs no GPU. In CUDA objects it finds ptxas's "(C75" notes, spills, divergent loops, and
+matrix instructions of the wrong shape. In the CPU objects built for AVX it finds code that the
+linker could share with machines that have none.
 """
 
 from __future__ import annotations
@@ -64,6 +64,8 @@ def sass_faults(sass: str) -> Iterator[str]:
             yield f"{kernel} has products of widths {sorted(found)}, not {sorted(expected or ())}"
         if ("Forward<__nv_fp8_e4m3" in kernel) != ("QGMMA" in code):
             yield f"{kernel} is wrong about whether its products are in float8"
+        if found and "BRA.DIV" in code:
+            yield f"{kernel} has a loop that ptxas takes for divergent, which slows all its warps"
         wanted = expected_instructions(kernel)
         used = set(re.findall(r"\bHMMA\S+", code))
         used |= set(re.findall(r"\b(LDSM|LDGSTS)", code)) & wanted

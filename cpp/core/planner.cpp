@@ -24,15 +24,17 @@ constexpr double kKeysToAddDqByPieces = 64;
 constexpr int64_t kReservedSharedBytes = 1024;
 /// Up to this, a plan does not depend on whether v lies in k.
 constexpr int32_t kWidestPlainHead = 256;
+/// In rows: the period of a shared tile's swizzle.
+constexpr int32_t kShortestRun = 8;
 
 /// Why a kernel cannot serve, from the farthest miss to the nearest.
 enum class Obstacle : uint8_t { kTarget, kOptions, kDType, kHeadSize, kSharedMemory, kNone };
 
-/// Whether each block of keys is sure to lie in one page. The general policy starts its blocks on
-/// multiples of their size, and the plain one at the first key that is seen.
+/// Whether a block of keys can be cut into equal runs that each lie in one page. The general policy
+/// starts its blocks on multiples of their size, and the plain one at the first key that is seen.
 bool maps_pages(const Kernel& kernel, const Problem& p) {
   const bool from_the_start = p.reach.left == Reach::kUnlimited && !p.kv_starts.present;
-  return p.pages.size % kernel.tile.keys == 0 && (kernel.general || from_the_start) &&
+  return p.pages.size % kShortestRun == 0 && (kernel.general || from_the_start) &&
          p.v.dtype == kernel.dtype && p.k.fits_tensor_map(p.dim) &&
          p.v.fits_tensor_map(p.value_dim);
 }

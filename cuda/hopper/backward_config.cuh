@@ -92,7 +92,7 @@ struct Backward : attention::Computing<kGradients> {
     StatisticsTile
         statistics[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
 
-    ANYATTN_DEVICE void init() {
+    ANYATTN_DEVICE void init(const core::Problem&) {
       for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
       if (kAddsDq) slope_barriers.init(kMathWarps, kMathWarps);
       column_barriers.init(kMathWarps);

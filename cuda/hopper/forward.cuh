@@ -9,55 +9,9 @@
 
 #include "attention/forward.cuh"
 #include "hopper/forward_config.cuh"
+#include "hopper/forward_loader.cuh"
 
 namespace anyattn::hopper {
-
-/// The loader thread. Blocks go from last to first, which puts a causal tile's diagonal, and with
-/// it the largest scores of most models, in the block that sets the softmax's reference.
-template <class Element, ForwardShape kShape>
-ANYATTN_DEVICE void Forward<Element, kShape>::load(const Params& p, Shared& shared) {
-  tile::Ring keys(shared.k, shared.k_barriers);
-  tile::Ring values(shared.v, shared.v_barriers);
-  ptx::prefetch(p.q.map), ptx::prefetch(p.k.map), ptx::prefetch(p.v.map);
-
-  uint32_t q_count = 0;
-  load_each_work(shared, [&](const Work& work, Request& request) {
-    const attention::Blocks<kColumns> blocks{work.columns};
-    int block = blocks.count() - 1;
-    request.make_near_end(block);
-    tile::Corner at = work.corner_of_columns(blocks.start_of(block), work.column_heads.begin);
-    const auto in_cache = [&](tile::Corner corner) {
-      if (!p.problem.page_table.present) return corner;
-      corner.batch = {0, p.problem.page_of(corner.batch, corner.token)};
-      corner.token = corner.token % p.problem.pages.by_size;
-      return corner;
-    };
-    int key = at.token;
-    at = in_cache(at);
-    // Q has further to come than K, which L2 often has. It goes first if its buffers are free.
-    constexpr bool kQFirst = kQInRegisters || kQStages > 1;
-    if (!kQFirst) keys.push(p.k, at);
-#pragma unroll 1
-    for (int group = 0; group < kGroups; ++group) {
-      tile::Ring(shared.q[group], shared.q_barriers[group], q_count)
-          .push(p.q, work.corner_of_rows(work.share(group, tile::kGroupRows)));
-    }
-    ++q_count;
-    if (kQFirst) keys.push(p.k, at);
-#pragma unroll 1
-    while (true) {
-      const int step = 1 + Policy::gap_below(block, work, p.problem);
-      request.make_near_end(block -= step);
-      if (block < 0) break;
-      key -= step * kColumns;
-      const tile::Corner next = in_cache({work.batch(), key, at.head, kColumns});
-      keys.push(p.k, next);  // in the order in which their slots come free
-      values.push(p.v, at);
-      at = next;
-    }
-    values.push(p.v, at);
-  });
-}
 
 /// A math warp. The four of a warpgroup run in step.
 template <class Config>

@@ -1,6 +1,8 @@
 // How a forward kernel spends its registers and shared memory, and what it is launched with.
 #pragma once
 
+#include <numeric>
+
 #include "attention/bias_inbox.cuh"
 #include "attention/descales.cuh"
 #include "hopper/destination.cuh"
@@ -45,6 +47,11 @@ struct Forward {
   using Work = typename Policy::Work;
   static constexpr bool kGeneralScores = Policy::kGeneral;
 
+  /// Whether a block of keys may lie in several pages.
+  ANYATTN_DEVICE static bool gathers(const core::Problem& p) {
+    return p.pages.size % kColumns != 0;
+  }
+
   /// A warp's own memory: for the policy during a sweep, and for the results after it.
   union Own {
     typename Policy::Memory policy;
@@ -61,11 +68,11 @@ struct Forward {
     tile::RingBarriers<kStages> k_barriers, v_barriers;
     tile::RingBarriers<kWorkStages> work_barriers;
 
-    ANYATTN_DEVICE void init() {
+    ANYATTN_DEVICE void init(const core::Problem& p) {
       for (auto& barriers : q_barriers) barriers.init(tile::kGroupWarps);
       k_barriers.init(kMathWarps);
       v_barriers.init(kMathWarps);
-      work_barriers.init(kMathWarps + 1);
+      work_barriers.init(kMathWarps + (gathers(p) ? 2 : 1));  // and the loaders
     }
   };
 
@@ -75,8 +82,9 @@ struct Forward {
     typename Policy::Params policy{problem};
     attention::Scale scale = attention::Scale::of(policy.scale);
     tile::MappedTensor q = runtime::tensor_map<QTile>(problem.q, problem.q_extents());
-    tile::MappedTensor k = runtime::tensor_map<KTile>(problem.k, problem.k_extents());
-    tile::MappedTensor v = runtime::tensor_map<VTile>(problem.v, problem.v_extents());
+    int run = std::gcd(problem.pages.size, kColumns);  ///< Keys that are sure to lie together
+    tile::MappedTensor k = runtime::tensor_map(problem.k, problem.dim, run, KTile::kRowBytes);
+    tile::MappedTensor v = runtime::tensor_map(problem.v, problem.value_dim, run, VTile::kRowBytes);
     Destination<T, Outbox> out{problem.out, problem.value_dim};
 
     explicit Params(const core::Launch& launch) : problem(launch.problem), queue(launch) {}
@@ -87,6 +95,8 @@ struct Forward {
     deal_tiles<Forward>(p, shared);
   }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
+  ANYATTN_DEVICE static void gather_keys(const Params& p, Shared& shared);
+  ANYATTN_DEVICE static void gather_values(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };
 

@@ -1,6 +1,6 @@
 // What the forward and backward kernels have in common: a persistent block in which one thread
 // deals out work, and one loads it for some math warpgroups, each with 64 of a tile's rows. More
-// loaders, waiting on mbarriers, would slow the math warps down.
+// loaders, waiting on mbarriers, slow the math warps down, so only small pages have them.
 #pragma once
 
 #include <cstddef>
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(Config::Registers::kThreads, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   if (threadIdx.x == 0) {
-    shared.init();
+    shared.init(p.problem);
     ptx::expose_to_async_units();
   }
   if (threadIdx.x / ptx::kLanes == Config::kMathWarps) ptx::prefetch_argument(p);
@@ -63,6 +63,13 @@ __global__ void __launch_bounds__(Config::Registers::kThreads, 1)
   if (warp >= Config::kMathWarps) {
     ptx::shrink_registers<Config::Registers::kLoader>();
     if (warp == Config::kMathWarps + 1) ptx::run_alone([&] { Config::deal(p, shared); });
+    if constexpr (requires { &Config::gathers; }) {
+      if (Config::gathers(p.problem)) {
+        if (warp == Config::kMathWarps) Config::gather_keys(p, shared);
+        if (warp == Config::kMathWarps + 2) Config::gather_values(p, shared);
+        return;
+      }
+    }
     if (warp == Config::kMathWarps) ptx::run_alone([&] { Config::load(p, shared); });
   } else {
     ptx::grow_registers<Config::Registers::kMath>();

@@ -20,7 +20,7 @@ struct Outbox {
   template <int kColumns>
   ANYATTN_DEVICE void send(const Accumulator<kColumns>& values, const MappedTensor& tensor,
                            const Corner& at) {
-    const Box<kWarpRows> box(tensor, at);
+    const Box box(tensor, at, kWarpRows);
 #pragma unroll
     for (int column = 0; column < kColumns; column += Panel::kColumns) {
       const int index = column / Panel::kColumns;

@@ -58,6 +58,16 @@ class Ring {
     });
   }
 
+  /// The same, by a whole warp, with start(tile, barrier).
+  template <class Start>
+  ANYATTN_DEVICE void push_as_warp(Start start) {
+    Item& item = claim();
+    if (ptx::elect_one()) barriers_.filled[slot()].arrive_expecting(sizeof(Item));
+    start(item, barriers_.filled[slot()]);
+    __syncwarp();
+    advance();
+  }
+
   /// Returns a free item, whose loads another ring announces. Readers do not wait for it here.
   ANYATTN_DEVICE Item& push_unannounced() {
     Item& item = claim();

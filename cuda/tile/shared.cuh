@@ -13,13 +13,12 @@
 
 namespace anyattn::tile {
 
-/// The coordinates of a box of `kRows` rows, but for its column. See MappedTensor.
-template <int kRows>
+/// The coordinates of a box of `rows` rows, but for its column. See MappedTensor.
 struct Box {
   int32_t row, fine, coarse;
 
-  ANYATTN_DEVICE Box(const MappedTensor& tensor, const Corner& at)
-      : row(kRows - core::clamp(at.rows, 0, kRows)) {
+  ANYATTN_DEVICE Box(const MappedTensor& tensor, const Corner& at, int rows)
+      : row(rows - core::clamp(at.rows, 0, rows)) {
     const core::Strides& s = tensor.strides;
     const uint64_t offset = at.batch.outer * s.batch.outer + at.batch.inner * s.batch.inner +
                             (at.token - row) * s.token + at.head * s.head;
@@ -32,7 +31,7 @@ struct Box {
 template <int kRows>
 ANYATTN_DEVICE void start_box(void* to, const MappedTensor& tensor, const Corner& at, int column,
                               ptx::Mbarrier& landed) {
-  const Box<kRows> box(tensor, at);
+  const Box box(tensor, at, kRows);
   ptx::tma_load(to, tensor.map, {column, box.row, box.fine, box.coarse}, landed);
 }
 
@@ -77,9 +76,18 @@ struct alignas(1024) SharedTile
       start_box<kRows>(panels[i], tensor, at, i * kPanelColumns, landed);
   }
 
+  /// The same for the rows of one lower box, from a multiple of 8 on.
+  ANYATTN_DEVICE void start_load(const MappedTensor& tensor, const Box& box, int first_row,
+                                 ptx::Mbarrier& landed) {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      ptx::tma_load(panels[i][first_row], tensor.map,
+                    {i * kPanelColumns, box.row, box.fine, box.coarse}, landed);
+    }
+  }
+
   /// Likewise, for a tile of one panel that goes to the tensor's columns from `column` on.
-  ANYATTN_DEVICE void start_store(const MappedTensor& tensor, const Box<kRows>& box,
-                                  int column) const {
+  ANYATTN_DEVICE void start_store(const MappedTensor& tensor, const Box& box, int column) const {
     static_assert(kPanels == 1);
     ptx::tma_store(tensor.map, {column, box.row, box.fine, box.coarse}, panels);
   }

@@ -102,7 +102,7 @@ struct Strips {
     /// The bias lands with the columns, but is let go sooner, so it needs less room.
     tile::RingBarriers<kBiasStages> bias_barriers;
 
-    ANYATTN_DEVICE void init() {
+    ANYATTN_DEVICE void init(const core::Problem&) {
       strip_barriers.init(kMathWarps + 1), row_barriers.init(kMathWarps);
       column_barriers.init(kMathWarps), bias_barriers.init(kMathWarps);
     }
