@@ -66,6 +66,13 @@ def test_155_parts_of_2048_rows(torch_backend, stacked):
     assert_merged(*merged(torch_backend, outs, lses, stacked), outs, lses)
 
 
+def test_jax_leaves_empty_results_on_the_parts_device():
+    jax = pytest.importorskip("jax")
+    device = jax.devices("cpu")[-1]
+    parts = jax.device_put(random_parts("float32", 2, (0, 4, 2, 8)), device)
+    assert [x.devices() for x in anyattn.merge(*parts)] == [{device}] * 2
+
+
 def test_a_stack_of_no_parts(backend):
     outs, lses = random_parts(backend.dtype, 0, (5, 2, 8))
     out, lse = map(backend.get, anyattn.merge(backend.put(outs), backend.put(lses)))

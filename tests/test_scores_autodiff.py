@@ -133,7 +133,8 @@ def test_vmap_equals_a_loop(framework, axes):
 
 def test_each_jax_key_has_its_own_mask(jax_backend):
     given = [jax_backend.put(x) for x in inputs(jax_backend.dtype, 30)]
-    function = jax.jit(lambda seed: anyattn.attention(*given, dropout=0.5, seed=seed))
+    jitted = jax.jit(lambda given, seed: anyattn.attention(*given, dropout=0.5, seed=seed))
+    function = functools.partial(jitted, given)  # as arguments, they choose the device
     keys = jax.random.split(jax.random.key(0), 3)
     mapped = jax.vmap(function)(keys)
     assert all((mapped[i] == function(keys[i])).all() for i in range(3))

@@ -37,10 +37,11 @@ def merge_formula(parts: Parts, xp: Any) -> tuple[Any, Any]:
     if lses.shape != (wanted := (*outs.shape[:-3], outs.shape[-2], outs.shape[-3])):
         raise ValueError(f"attention: lses has shape {lses.shape}; it must be {wanted}.")
     top = xp.amax(lses, 0) if len(lses) else lses.sum(0)
-    top = xp.where(top == -math.inf, 0, top)
+    # Each constant comes last: of empty arrays JAX returns the first, with its device.
+    top = xp.where(top != -math.inf, top, 0)
     weights = xp.exp(lses - top)
-    empty = weights.sum(0) == 0
-    total = xp.where(empty, 1, weights.sum(0))
+    seen = weights.sum(0) != 0
+    total = xp.where(seen, weights.sum(0), 1)
     weights = (weights / total).swapaxes(-1, -2)[..., None]
-    out = (weights * xp.where(weights == 0, 0, outs)).sum(0)
-    return out, xp.where(empty, -math.inf, top + xp.log(total))
+    out = (weights * xp.where(weights != 0, outs, 0)).sum(0)
+    return out, xp.where(seen, top + xp.log(total), -math.inf)
