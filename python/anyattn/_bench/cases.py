@@ -110,6 +110,7 @@ _GPU_GRID = [
 # Models' shapes are seldom the grid's.
 _OFF_GRID = [
     Case(5, 3000, 28, 128, causal=True, kv_heads=4),
+    Case(8, 2048, 32, 128, causal=True, kv_heads=8),
     Case(11, 1500, 20, 64),
     Case(8, 2100, 20, 128),
     Case(4, 4100, 32, 80, causal=True),
@@ -158,7 +159,7 @@ _DECODING = [
 ]
 _PREFILL = Case(2, 8192, 32, 128, causal=True, kv_heads=8)
 _PAGED_PREFILL = [
-    *(replace(_PREFILL, page_size=size) for size in (128, 256, 16)),
+    *(replace(_PREFILL, page_size=size) for size in (128, 64, 16, 8, 4)),
     replace(_PREFILL, page_size=16, float8="cache"),
 ]
 _FLOAT8 = [
