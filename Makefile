@@ -30,7 +30,8 @@ test-rocm test-fuzz:
 else
 test-fuzz: test-compiled  # which builds in the same tree
 	$(BIN)/cmake --build build/python --target anyattn_fuzzer
-	cd build/python && ./fuzz_planner -max_len=512 -len_control=0 -timeout=10 -verbosity=0 $(FUZZ_ARGS)
+	cd build/python && ./fuzz_planner -max_len=512 -len_control=0 -timeout=10 -verbosity=0 \
+	  -print_funcs=0 $(FUZZ_ARGS)
 
 test-rocm: .venv/.installed
 	$(BIN)/cmake -S . -B build/rocm -G Ninja -C cmake/DebianRocm.cmake -DANYATTN_CUDA_ARCHS=none \
