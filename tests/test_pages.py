@@ -32,12 +32,22 @@ def test_every_type_and_head_size(kernels, dim, value_dim):
         check(kernels, *inputs(dtype, 70, 300, 2, 1, dim, value_dim, (4,)), 24, window=(100, 0))
 
 
+def check_each_start(gpu, dim, page_size):
+    given, lengths = inputs("bfloat16", 200, 900, 2, 1, dim, batch=(4,)), np.array([900, 1, 0, 385])
+    for options in ({}, {"window": (300, 0)}, {"kv_starts": [131, 0, 0, 5]}):
+        check(gpu, *given, page_size, lengths, causal=True, **options)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
+@pytest.mark.parametrize("page_size", [128, 384])
+def test_pages_of_whole_blocks(gpu, dim, page_size):
+    check_each_start(gpu, dim, page_size)
+
+
 @pytest.mark.parametrize("dim", [32, 64, 80, 96, 128, 160, 192, 256])
 @pytest.mark.parametrize("page_size", [8, 16, 20, 48, 64, 128, 384])
 def test_blocks_that_span_pages_or_share_them(torch_cuda, dim, page_size):
-    given, lengths = inputs("bfloat16", 200, 900, 2, 1, dim, batch=(4,)), np.array([900, 1, 0, 385])
-    for options in ({}, {"window": (300, 0)}, {"kv_starts": [131, 0, 0, 5]}):
-        check(torch_cuda, *given, page_size, lengths, causal=True, **options)
+    check_each_start(torch_cuda, dim, page_size)
 
 
 @pytest.mark.parametrize("dim", [64, 128])

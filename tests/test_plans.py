@@ -93,7 +93,13 @@ def test_backward_workspace_is_linear_and_within_twice_the_gradients(dim, heads,
 @needs_hopper_kernels
 @pytest.mark.parametrize(
     ("length", "group", "causal", "split"),
-    [(3000, 7, True, True), (3000, 7, False, False), (2048, 4, True, False), (3000, 4, True, True)],
+    [
+        (3000, 7, True, True),
+        (3000, 7, False, False),
+        (2048, 4, True, False),
+        (3000, 4, True, True),
+        (8192, 4, True, True),
+    ],
 )
 def test_tiles_that_would_drift_apart_are_split(length, group, causal, split):
     q, k = (np.empty((5, length, heads, 128), np.float16) for heads in (8 * group, 8))
