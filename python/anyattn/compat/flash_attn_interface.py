@@ -48,6 +48,14 @@ def flash_attn_func(
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """Attend over `[batch, tokens, heads, dim]`. Return out, or `(out, lse)`."""
+    if qv is None:  # passing on every argument would cost the call some time
+        options = options_of(
+            softmax_scale, causal, window_size, softcap, num_splits, chunk=attention_chunk or None,
+            deterministic=deterministic,
+        )  # fmt: skip
+        if not q_descale is k_descale is v_descale is None:
+            options.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+        return attention(q, k, v, return_lse=return_attn_probs, **options)
     return flash_attn_varlen_func(
         q, k, v, None, None, None, None, None, None, softmax_scale, causal, qv, q_descale,
         k_descale, v_descale, window_size, attention_chunk, softcap, num_splits, pack_gqa,
