@@ -9,7 +9,7 @@ import anyattn
 import pytest
 import torch
 import transformers
-from anyattn.compat import _masks
+from anyattn.compat import _masks, _recurrences
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
@@ -394,6 +394,34 @@ def test_a_finished_mask_enters_a_compiled_graph(torch_backend):
     given = {"input_ids": tokens, "attention_mask": padding, "cache_implementation": "static"}
     assert_same_text([ours, eager], **given)
     assert graphs.frame_count == 1
+
+
+@pytest.mark.parametrize("how", ["built", "set", "compiled"])
+@torch.no_grad()
+def test_a_recurrence_that_carries_padding_on_to_the_tokens(how, monkeypatch):
+    monkeypatch.setattr(_recurrences, "ATTENTION_LAYERS", set())
+    blocks = {"block_types": ["attention", "recurrent"], "w_init_variance_scale": 2.0}
+    config = AutoConfig.for_model("recurrent_gemma", **GROUPED, **blocks)
+    eager, ours = (
+        AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=name)
+        for name in ("eager", "eager" if how == "set" else "anyattn")
+    )
+    for weight in eager.parameters():
+        weight.normal_(0, 0.2)
+    ours.load_state_dict(eager.state_dict())
+    if how == "set":
+        ours.set_attn_implementation("anyattn")
+    if how == "compiled":
+        ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    logits = [x(TOKENS, attention_mask=LEFT, use_cache=False).logits for x in (ours, eager)]
+    torch.testing.assert_close(*logits, atol=2e-4, rtol=1e-3)
+
+
+def test_a_recurrence_that_reads_the_mask_costs_attention_nothing(monkeypatch):
+    monkeypatch.setattr(_recurrences, "ATTENTION_LAYERS", set())
+    config = AutoConfig.for_model("lfm2", **GROUPED, layer_types=["full_attention", "conv"])
+    AutoModelForCausalLM.from_config(config, attn_implementation="anyattn")
+    assert not _recurrences.ATTENTION_LAYERS
 
 
 def test_a_layer_that_does_not_say_that_it_is_causal():

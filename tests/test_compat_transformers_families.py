@@ -23,9 +23,6 @@ SAMPLE = [
     "deepseek_v4", "deepseek_v32", "inkling2_text", "diffusion_gemma", "bridgetower", "modernbert",
     "t5gemma2", "qwen2_5_vl_vision", "mpt",
 ]  # fmt: skip
-# Its recurrence carries padding's results on to the tokens. A query that sees no key gives zeros,
-# as with "sdpa", where "eager" gives the mean of all values.
-READS_ITS_PADDING = ["recurrent_gemma"]
 LEFT = (torch.arange(TOKENS) >= torch.tensor([[0], [3]])).long()
 PACKED = torch.tensor([[*range(7), *range(TOKENS - 7)]])
 
@@ -80,7 +77,7 @@ def offers_flash(layer):
 
 
 @contextlib.contextmanager
-def corrected_eager(family):
+def corrected_eager():
     """Every attention but "eager" masks by a model's own booleans, and does not add them.
 
     And "flash_attention_2" keeps documents apart in each layer that is handed the position ids.
@@ -97,10 +94,7 @@ def corrected_eager(family):
                 attention_mask = torch.where(attention_mask, 0, torch.finfo(query.dtype).min)
             if told and offers_flash(module) and query.shape[2] == key.shape[2] == TOKENS:
                 attention_mask = apart if attention_mask is None else attention_mask + apart
-            out, weights = eager(module, query, key, value, attention_mask, *more, **others)
-            if family in READS_ITS_PADDING:
-                out = out * (attention_mask == 0).any(-1).transpose(1, 2)[..., None]
-            return out, weights
+            return eager(module, query, key, value, attention_mask, *more, **others)
 
         return attend if name == "eager" else get(self, name, eager)
 
@@ -194,7 +188,7 @@ def compare(family, kernels_run, only=None):
     ours.is_ours, eager.is_ours = True, False
     for check in only or checks_for(eager, given):
         try:
-            with corrected_eager(family):
+            with corrected_eager():
                 wanted = check(eager, given)
         except Exception as error:
             if check is alone:  # which ran a moment ago

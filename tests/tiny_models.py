@@ -129,6 +129,8 @@ def shrunk(config, narrow, shallow, fills, widths=None):
             value = [min(x, VOCABULARY - 1) if type(x) is int else x for x in value]
         elif name == "image_size" and not fills and type(value) is type(patch) is int:
             value = min(value, 16 * patch)
+        elif name == "image_size" and patch is None and isinstance(value, (list, tuple)):
+            value = [min(x, 128) for x in value]
         elif narrow == "all" and re.search(SIZE, name) and _are_widths(name, value):
             value = [min(x, 64) for x in value]
         elif name in ("num_frames", "frames_per_clip"):

@@ -18,7 +18,7 @@ from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedModel
 
 from .._core import UnsupportedError
-from . import _continuous, _towers
+from . import _continuous, _recurrences, _towers
 from ._patches import NAME, wrap
 
 
@@ -52,8 +52,7 @@ def _extend_table(table: Any) -> None:
 
 def _after_layers(method: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
     if any(map(_names_us, _configs(model.config))) and not _is_part_of_another(model):
-        _check(model)
-        _towers.pack_windows(model)
+        _adopt(model)
     return method(model, *args, **kwargs)
 
 
@@ -76,8 +75,7 @@ def _when_set(
     before = [(x, x._attn_implementation) for part in parts for x in _configs(part.config)]
     try:
         result = method(model, attn_implementation, *args, **kwargs)
-        _check(model)
-        _towers.pack_windows(model)
+        _adopt(model)
     except UnsupportedError:
         for config, name in before:
             config._attn_implementation_internal = name
@@ -102,7 +100,12 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(part)
 
 
-def _check(model: Module) -> None:
+def _adopt(model: Module) -> None:
+    _recurrences.find_readers_of_padding(model, _checked_callers(model))
+    _towers.pack_windows(model)
+
+
+def _checked_callers(model: Module) -> list[Module]:
     name = type(model).__name__
     callers = [x for x in model.modules() if _calls_interface(type(x))]  # type: ignore[arg-type]
     if not callers:
@@ -114,6 +117,7 @@ def _check(model: Module) -> None:
         code = inspect.unwrap(type(layer).forward).__code__
         if "block_indices" in code.co_varnames and getattr(layer, "indexer", None) is not None:
             _refuse(f"{type(layer).__name__} passes block_indices, which is not supported")
+    return callers
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._api import attention
 from .._core import UnsupportedError
-from . import _continuous, _documents, _masks, _towers
+from . import _continuous, _documents, _masks, _recurrences, _towers
 from ._flash import Options
 from ._mask_tensor import Mask, cannot_read
 from ._sdpa import _refuse_context_parallel, masking, tokens_first
@@ -88,6 +88,7 @@ def _attention(
     out = _attend(
         query, key, value, attention_mask, dropout, scaling, is_causal, sliding_window, softcap,
         s_aux, position_bias, cu_seq_lens_q, cu_seq_lens_k, position_ids, indices, sinks,
+        type(module) in _recurrences.ATTENTION_LAYERS,
     )  # fmt: skip
     return out.contiguous(), None
 
@@ -100,7 +101,7 @@ def _attend(
     scaling: float | None, causal: bool | None, sliding_window: int | None, softcap: float | None,
     s_aux: Tensor | None, position_bias: Tensor | None, cu_seq_lens_q: Tensor | None,
     cu_seq_lens_k: Tensor | None, position_ids: Tensor | None, indices: Tensor | None,
-    sinks: Tensor | None,
+    sinks: Tensor | None, reads_padding: bool,
 ) -> Tensor:  # fmt: skip
     options: Options = {"scale": scaling, "dropout": dropout or None}
     if attention_mask is None:
@@ -136,6 +137,8 @@ def _attend(
         _narrow(options, *_documents.from_offsets(cu_seq_lens_q, cu_seq_lens_k, query.shape[2]))
     if sinks is not None:
         return _with_sinks(query, key, value, sinks, options)
+    if reads_padding and query.shape[2] > 1 and not options.keys().isdisjoint(_NOT_PACKED):
+        return _with_eagers_padding(query, key, value, options)
     return tokens_first(query, key, value, True, options)
 
 
@@ -195,7 +198,19 @@ def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, options: Options
         raise UnsupportedError(
             f"attention: sinks has shape {tuple(sinks.shape)}; it must be {(*q.shape[:3], 1)}."
         )
-    _refuse_context_parallel()
-    out, lse = attention(*(x.transpose(1, 2) for x in (q, k, v)), return_lse=True, **options)
+    out, lse = _with_lse(q, k, v, options)
     kept: Tensor = out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)
     return kept.to(out.dtype)
+
+
+def _with_eagers_padding(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """A query that sees no key, and no sink, gives the mean of all the values."""
+    out, lse = _with_lse(q, k, v, options)
+    mean = v.mean(2).repeat_interleave(q.shape[1] // v.shape[1], 1).to(out.dtype)
+    return torch.where(lse.isneginf().transpose(1, 2)[..., None], mean[:, None], out)
+
+
+def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    _refuse_context_parallel()
+    out, lse = attention(*(x.transpose(1, 2) for x in (q, k, v)), return_lse=True, **options)
+    return out, lse
