@@ -72,6 +72,10 @@ def test_q_sharding(kind):
     given = inputs("float32", 20)
     with jax.set_mesh(mesh):
         out = jax.jit(functools.partial(dot_product_attention, q_sharding=sharding))(*given)
+        dq = jax.jit(jax.grad(lambda *x: dot_product_attention(*x, q_sharding=sharding).sum()))(
+            *given
+        )
+    close(dq, jax.grad(lambda *x: dot_product_attention(*x).sum())(*given))
     assert out.sharding.is_equivalent_to(sharding, 4)
     close(out, anyattn.attention(*given))
 

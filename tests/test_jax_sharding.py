@@ -84,6 +84,17 @@ def test_other_shardings_are_right_too(kind, spec):
         check((out, *pull(jax.device_put(arriving(q, v), out.sharding))), q, k, v)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("spec", [BOTH, HEADS, P(("y", "x"))], ids=str)
+def test_arrays_that_are_first_sharded_inside_jit(kind, spec):
+    q, k, v = inputs("float32", 24, 40, 8, 4, 16, batch=(4,))
+    shard = jax.lax.with_sharding_constraint if kind == AxisType.Auto else jax.sharding.reshard
+    step = jax.jit(lambda *arrays: both_passes(padded, *shard(arrays, spec), LENGTHS))
+    with jax.set_mesh(mesh_of(kind)):
+        check(step(q, k, v, arriving(q, v)), q, k, v)
+        assert not collectives(step, q, k, v, arriving(q, v))
+
+
 def test_packed_heads_are_not_gathered():
     q, k, v = inputs("float32", 40, None, 8, 4, 16, batch=())
     offsets = np.array([0, 9, 40], np.int32)

@@ -115,9 +115,11 @@ def _dequantized(x: Any) -> Any:
 
 def _sharded(q: Any, sharding: jax.sharding.NamedSharding) -> Any:
     """The call follows q's sharding."""
-    if sharding.mesh.explicit_axes:
+    if not sharding.mesh.explicit_axes:
+        return jax.lax.with_sharding_constraint(q, sharding)
+    if jax.sharding.get_abstract_mesh().empty:  # reshard would need q to be on the mesh already
         return jax.device_put(q, sharding)
-    return jax.lax.with_sharding_constraint(q, sharding)
+    return jax.sharding.reshard(q, sharding)
 
 
 def precision_of(precision: Any) -> Precision | None:

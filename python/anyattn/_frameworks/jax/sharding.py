@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..._option_kinds import DROPOUT_OFFSETS
 from .. import splitting
@@ -79,13 +80,36 @@ def _shardings(
     }
 
 
+def _decoded(array: Any, context: Any) -> NamedSharding:
+    """Name the mesh axes of an operand that XLA describes only by its devices.
+
+    JAX tells `partition` of no mesh if none of the program's arguments is on one. A misread spec
+    would cost only a reshard.
+    """
+    shards = array.sharding.devices_indices_map(array.shape)
+    sizes = {"devices": len(shards)} if context.empty else context.shape
+    mesh = Mesh(np.array(list(shards)).reshape(*sizes.values()), tuple(sizes))
+    spec: list[list[tuple[int, str]]] = [[] for _ in array.shape]
+    for name in (name for name, size in sizes.items() if size > 1):
+        neighbour = mesh.devices[tuple(int(other == name) for other in sizes)]
+        for axes, part in zip(spec, shards[neighbour], strict=True):
+            if part.start:
+                axes.append((-part.start, name))  # the longest step is the major axis
+                break
+    return NamedSharding(mesh, PartitionSpec(*(tuple(n for _, n in sorted(x)) for x in spec)))
+
+
 def _partitioned(call: Call) -> dict[str, Any]:
     labels = label_axes(call)
     template = call.changed(arrays={})  # the compiler keeps these callbacks, so they hold no tracer
+    context = jax.sharding.get_abstract_mesh()
 
     def partition(mesh: Any, operands: tuple[dict[str, Any]], results: Any) -> Any:
         (arrays,) = operands
-        specs = {name: x.sharding.spec for name, x in arrays.items()}
+        given = {
+            n: _decoded(arrays[n], context) if mesh.empty else arrays[n].sharding for n in "qk"
+        }
+        mesh, specs = given["q"].mesh, {name: x.spec for name, x in given.items()}
         split = choose_split(labels, template.changed(arrays=arrays), specs, mesh.shape)
         return (
             mesh,
@@ -98,7 +122,7 @@ def _partitioned(call: Call) -> dict[str, Any]:
         return ffi.custom_call(template.changed(arrays=arrays))
 
     launch: Any = whole
-    if not jax.sharding.get_abstract_mesh().manual_axes:  # under shard_map, XLA names no mesh
+    if not context.manual_axes:  # under shard_map, XLA names no mesh
         launch = custom_partitioning(whole)
         launch.def_partition(
             partition,
