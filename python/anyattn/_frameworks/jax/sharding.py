@@ -109,7 +109,7 @@ def _partitioned(call: Call) -> dict[str, Any]:
         given = {
             n: _decoded(arrays[n], context) if mesh.empty else arrays[n].sharding for n in "qk"
         }
-        mesh, specs = given["q"].mesh, {name: x.spec for name, x in given.items()}
+        mesh, specs = given["q"].mesh, {name: tuple(x.spec) for name, x in given.items()}
         split = choose_split(labels, template.changed(arrays=arrays), specs, mesh.shape)
         return (
             mesh,
