@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -43,9 +44,11 @@ def flux() -> Thunk:
     return torch.no_grad()(lambda: model(*given).sample)
 
 
-def packed_training() -> Thunk:
+def packed_training(dtype: torch.dtype = torch.bfloat16) -> Thunk:
     """Both passes on 8192 tokens of 16 documents. Return the first layer's gradient of W_q."""
     model = llama(attn_implementation=flash_if_installed(), use_cache=False)
+    for weight in model.parameters():  # the rotary frequencies stay in float32
+        weight.data = weight.data.to(dtype)
     text, cuts = torch.randint(1000, (1, 8192)), sorted(random.sample(range(1, 8192), 15))
     positions = torch.cat([x - x[0] for x in torch.arange(8192).tensor_split(cuts)])[None]
 
@@ -69,5 +72,9 @@ def measure(program: Callable[[], Thunk]) -> tuple[Any, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", help="the file for each one's result and time")
-    output = parser.parse_args().output
-    torch.save({x.__name__: measure(x) for x in (flux, packed_training, generate_batch)}, output)
+    parser.add_argument("--float32", action="store_true", help="only train, in float32")
+    given = parser.parse_args()
+    programs: dict[str, Any] = {x.__name__: x for x in (flux, packed_training, generate_batch)}
+    if given.float32:
+        programs = {"packed_training": functools.partial(packed_training, torch.float32)}
+    torch.save({name: measure(x) for name, x in programs.items()}, given.output)
