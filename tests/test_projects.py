@@ -191,6 +191,65 @@ def test_ring_flash_attn_under_torchrun(launch):
     assert taken == (3 + 4 + 3 + 4,) * 2
 
 
+TRANSFORMER_ENGINE = """
+import enum, importlib.metadata, importlib.util, os, sys, types
+from unittest import mock
+import torch
+
+# Its Python files run without its compiled library, and are told that they have an H100.
+os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_FUSED_ATTN="0")
+library = sys.modules["transformer_engine_torch"] = mock.MagicMock(__all__=["get_cudnn_version"])
+library.get_cudnn_version.return_value = 91900
+library.DType = enum.IntEnum("DType", [f"k{x}" for x in (
+    "Byte Int32 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2 Float8E8M0 Float4E2M1 Float8UE5M3"
+).split()])
+library.NVTE_Fused_Attn_Backend = enum.IntEnum(
+    "Backend", "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8"
+)
+spec = importlib.util.find_spec("transformer_engine")
+package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+package.__version__ = importlib.metadata.version(spec.name)
+importlib.import_module("transformer_engine.common").load_framework_extension = lambda _: None
+torch.cuda.current_device = lambda: "cpu"
+torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
+torch.Tensor.is_cuda = True
+
+from transformer_engine.pytorch import DotProductAttention
+from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention
+
+torch.cuda.is_available = lambda: True
+torch.cuda.is_current_stream_capturing = lambda: False
+torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
+torch.manual_seed(0)
+tokens, offsets = torch.arange(24), torch.tensor([0, 9, 24]).int()
+distance, second = tokens[:, None] - tokens, tokens >= 9
+packed = dict(cu_seqlens_q=offsets, cu_seqlens_kv=offsets, max_seqlen_q=15, max_seqlen_kv=15)
+for layout, settings, given, mask in (
+    ("bshd", {"attn_mask_type": "no_mask"}, {}, None),
+    ("sbhd", {"window_size": (5, 0)}, {}, (distance >= 0) & (distance <= 5)),
+    ("thd", {"attn_mask_type": "padding_causal"}, packed,
+     (distance >= 0) & (second[:, None] == second)),
+):
+    layer = DotProductAttention(4, 16, num_gqa_groups=2, qkv_format=layout, **settings)
+    arrays = [torch.randn(24, heads, 16).half().requires_grad_() for heads in (4, 2, 2)]
+    shape = {"bshd": (1, 24), "sbhd": (24, 1), "thd": (24,)}[layout]
+    out = layer(*(x.view(*shape, -1, 16) for x in arrays), **given).view(24, 4, 16)
+    chosen = dot_product_attention._attention_backends["flash_attention_backend"]
+    assert chosen.major == VERSION, chosen
+    own = torch._C._nn.scaled_dot_product_attention
+    wanted = own(*(x.float().transpose(0, 1) for x in arrays), mask, enable_gqa=True)
+    results = out, wanted.transpose(0, 1)
+    ours, theirs = ([x.half(), *torch.autograd.grad(x.sin().sum(), arrays)] for x in results)
+    torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
+"""
+
+
+@pytest.mark.parametrize(("version", "names"), [(2, ["--install", "flash_attn"]), (3, [])])
+def test_transformer_engine(launch, version, names):
+    program = f"VERSION = {version}{TRANSFORMER_ENGINE}"
+    assert launch(program, ["transformer-engine"], *names) == (3, 3)
+
+
 FLASH_ATTENTIONS_TESTS = """
 import importlib.util, inspect, random, sys, types
 from pathlib import Path
