@@ -1,15 +1,15 @@
-"""The vLLM backends, under vLLM's own layers, cache allocation and metadata, on the CPU.
+"""The vLLM backends, under vLLM's own layers, cache allocation and metadata.
 
-Importing vLLM patches PyTorch, so run this file in a process of its own.
+They run on a GPU if there is one. Importing vLLM patches PyTorch, so run this file in a process
+of its own.
 """
 
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import anyattn
+import plugins
 import pytest
 import torch
 import transformers
@@ -21,7 +21,7 @@ import vllm_worker
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm_worker import Worker, building
+from vllm_worker import DEVICE, Worker, building
 
 pytestmark = pytest.mark.slow
 
@@ -37,15 +37,9 @@ STEPS = [
 
 @pytest.fixture(scope="module", autouse=True)
 def plugin(tmp_path_factory):
-    """Lists the entry point as a wheel would, and lets vLLM find it."""
-    project = (Path(__file__).parent.parent / "pyproject.toml").read_text()
-    group, line = re.search(r'\[project.entry-points."(vllm.*)"\]\n(.*)', project).groups()
-    folder = tmp_path_factory.mktemp("site") / "listed-0.dist-info"
-    folder.mkdir()
-    (folder / "METADATA").write_text("Name: listed\nVersion: 0\n")
-    (folder / "entry_points.txt").write_text(f"[{group}]\n" + line.replace('"', ""))
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder.parent)
+        site = tmp_path_factory.mktemp("site")
+        patch.syspath_prepend(plugins.listed("vllm.general_plugins", site))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setattr("vllm.plugins.plugins_loaded", False)
         vllm.plugins.load_general_plugins()
@@ -90,7 +84,8 @@ def test_an_older_vllm_is_left_alone(monkeypatch):
 
 
 def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, device="cpu").to(dtype)
 
 
 def histories(dtype=torch.float32, value_dim=DIM):
@@ -112,7 +107,7 @@ def formula(q, k, v, scale=0.2, causal=True, window=None, cap=None, sinks=None, 
     scores = scores.masked_fill(hidden, -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        total = total.logaddexp(sinks.double()[:, None, None])
+        total = total.logaddexp(sinks.double().cpu()[:, None, None])
     return torch.einsum("hij,jhd->ihd", (scores - total).exp(), v).flatten(1)
 
 
@@ -131,7 +126,8 @@ def spans(worker, counts):
 
 
 def new_tokens(worker, counts, arrays, padded_to=None):
-    arrays = [torch.cat([x[r, a:b] for r, a, b in spans(worker, counts)]) for x in arrays]
+    new = spans(worker, counts)
+    arrays = [torch.cat([x[r, a:b] for r, a, b in new]).to(DEVICE) for x in arrays]
     if padded_to is None:
         return arrays
     extra = padded_to - len(arrays[0])
@@ -140,7 +136,8 @@ def new_tokens(worker, counts, arrays, padded_to=None):
 
 def assert_step(worker, counts, out, expected, tolerance=1e-4):
     wanted = torch.cat([expected(*span) for span in spans(worker, counts)])
-    torch.testing.assert_close(out[: len(wanted)].double(), wanted, atol=tolerance, rtol=tolerance)
+    out = out[: len(wanted)].double().cpu()
+    torch.testing.assert_close(out, wanted, atol=tolerance, rtol=tolerance)
 
 
 def assert_serves(worker, layer, arrays, expected, tolerance=1e-4, steps=STEPS, **others):
@@ -171,7 +168,7 @@ def test_every_cache_layout(configure, layout, kernels_run):
     assert len(kernels_run) == 2 * len(STEPS)
 
 
-SINKS, SLOPES = normal(HEADS) + 2, [0.5, 0.25, 0.1, 0.02]
+SINKS, SLOPES = normal(HEADS).to(DEVICE) + 2, [0.5, 0.25, 0.1, 0.02]
 
 
 @pytest.mark.parametrize(
@@ -195,14 +192,14 @@ def test_options(configure, given, options, causal):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sinks_are_read_after_the_weights_load(configure, dtype):
     config, arrays = configure(dtype=dtype), histories(dtype)
-    sinks = torch.nn.Parameter(torch.zeros(HEADS, dtype=dtype), requires_grad=False)
+    sinks = torch.nn.Parameter(torch.zeros_like(SINKS, dtype=dtype), requires_grad=False)
     layer = attention_layer(config, sinks=sinks)
     sinks.copy_(SINKS)
     assert_serves(Worker(config), layer, arrays, by_formula(*arrays, sinks=sinks), 1e-2)
 
 
 def set_scale(layer, name, scale):
-    setattr(layer, f"_{name}_scale", torch.tensor(scale))
+    setattr(layer, f"_{name}_scale", torch.tensor(scale, device=DEVICE))
     setattr(layer, f"_{name}_scale_float", torch.tensor(scale).max().item())
 
 
@@ -260,12 +257,13 @@ def test_chunked_local_attention(configure):
 def described(layer, config, offsets, spec=None, **given):
     """Build one layer's metadata, for the kinds that a model's own state describes."""
     offsets = torch.tensor(offsets, dtype=torch.int32)
-    step = {"seq_lens": offsets.diff(), "block_table_tensor": None, "slot_mapping": None} | given
+    there = offsets.to(DEVICE)
+    step = {"seq_lens": there.diff(), "block_table_tensor": None, "slot_mapping": None} | given
     common = CommonAttentionMetadata(
-        offsets, offsets, num_reqs=len(offsets) - 1, num_actual_tokens=int(offsets[-1]),
+        there, offsets, num_reqs=len(offsets) - 1, num_actual_tokens=int(offsets[-1]),
         max_query_len=LENGTH, max_seq_len=LENGTH, **step,
     )  # fmt: skip
-    builder = layer.get_attn_backend().get_builder_cls()(spec, [layer.layer_name], config, "cpu")
+    builder = layer.get_attn_backend().get_builder_cls()(spec, [layer.layer_name], config, DEVICE)
     metadata = {layer.layer_name: builder.build(0, common)}
     return vllm.forward_context.set_forward_context(metadata, config, slot_mapping={})
 
@@ -277,7 +275,7 @@ def test_an_encoder(configure, window):
     config, arrays = configure(), histories()
     layer = attention_layer(config, EncoderOnlyAttention, per_layer_sliding_window=window)
     with described(layer, config, [0, 20, 29]):
-        out = layer(*(torch.cat([x[0, :20], x[1, :9]]) for x in arrays))
+        out = layer(*(torch.cat([x[0, :20], x[1, :9]]).to(DEVICE) for x in arrays)).cpu()
     expected = by_formula(*arrays, causal=False, window=window)
     torch.testing.assert_close(out, torch.cat([expected(0, 0, 20), expected(1, 0, 9)]).float())
 
@@ -288,14 +286,15 @@ def test_cross_attention(configure):
     config, (q, k, v) = configure(), histories()
     layer = attention_layer(config, CrossAttention)
     spec, lengths = Worker(config).groups[0][0].kv_cache_spec, torch.tensor([20, 9]).int()
-    encoded = [torch.cat([x[0, :20], x[1, :9]]) for x in (k, v)]
+    encoded = [torch.cat([x[0, :20], x[1, :9]]).to(DEVICE) for x in (k, v)]
+    table = torch.tensor([[5, 2], [3, 0]], device=DEVICE)
     for seen, new in ((1, encoded), (2, [None, None])):  # the second step reads the cache
         with described(
-            layer, config, [0, 1, 2], spec, block_table_tensor=torch.tensor([[5, 2], [3, 0]]),
-            encoder_seq_lens=lengths, encoder_seq_lens_cpu=lengths.numpy(),
+            layer, config, [0, 1, 2], spec, block_table_tensor=table,
+            encoder_seq_lens=lengths.to(DEVICE), encoder_seq_lens_cpu=lengths.numpy(),
             seq_lens_cpu_upper_bound=torch.tensor([seen, seen]),
         ):  # fmt: skip
-            out = layer(torch.stack([q[0, 19], q[1, 8]]), *new)
+            out = layer(torch.stack([q[0, 19], q[1, 8]]).to(DEVICE), *new).cpu()
         expected = by_formula(q, k, v)
         torch.testing.assert_close(out, torch.cat([expected(0, 19, 20), expected(1, 8, 9)]).float())
 
@@ -332,7 +331,7 @@ class Latent:
 
     def expected(self, stored=lambda x: x, **options):
         q, latents, rotated = self.arrays
-        both = stored(latents).double() @ self.layer.kv_b_proj.weight.double().T
+        both = stored(latents).double() @ self.layer.kv_b_proj.weight.double().cpu().T
         k, v = both.unflatten(-1, (HEADS, -1)).split([NOPE, VALUE], -1)
         k = torch.cat([k, stored(rotated).expand(-1, -1, HEADS, -1)], -1)
         return lambda r, first, end: formula(q[r, first:end], k[r, :end], v[r, :end], **options)
@@ -422,6 +421,16 @@ def either(configure, kind, dtype=torch.float32):
     return Worker(config), layer, arrays, by_formula(*arrays)
 
 
+def recorded(call):
+    """Returns a CUDA graph's replay of the call, or without a GPU the call."""
+    if DEVICE.type == "cpu":
+        return call
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = call()
+    return lambda: graph.replay() or out
+
+
 @pytest.mark.parametrize(
     ("kind", "support", "steps"),
     [
@@ -436,20 +445,24 @@ def test_captured_metadata_follows_its_buffers(configure, kind, support, steps):
     assert_serves(worker, layer, arrays, expected, steps=STEPS[:1])
     worker.schedule(dict.fromkeys("abcd", 3))
     captured = worker.metadata(4, 12, for_cudagraph_capture=True)
-    for counts in steps:
-        worker.schedule(counts)
-        with worker.running(*captured):
-            out = layer(*new_tokens(worker, counts, arrays, padded_to=12))
-        assert_step(worker, counts, out, expected)
+    given = [torch.zeros_like(x[0, :12], device=DEVICE) for x in arrays]
+    with worker.running(*captured):
+        replay = recorded(lambda: layer(*given))
+        for counts in steps:
+            worker.schedule(counts)
+            for buffer, x in zip(given, new_tokens(worker, counts, arrays, 12), strict=True):
+                buffer.copy_(x)
+            assert_step(worker, counts, replay(), expected)
 
 
 @pytest.mark.parametrize("kind", ["paged", "mla"])
 def test_batch_invariance(configure, kind, monkeypatch, kernels_run):
     """Request 1 is one prefill by itself, or chunks and decoding steps among others."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    dtype = torch.float32 if DEVICE.type == "cpu" else torch.float16  # as a GPU's MLA needs
     results = []
     for steps in ([{1: 94}], STEPS):
-        worker, layer, arrays, _ = either(configure, kind)
+        worker, layer, arrays, _ = either(configure, kind, dtype)
         if kind == "mla":  # the projections' invariance is vLLM's affair, and needs its kernels
             monkeypatch.setattr(torch, "bmm", lambda a, b, out: out.copy_(a.double() @ b.double()))
         rows = []
@@ -466,7 +479,7 @@ def test_batch_invariance(configure, kind, monkeypatch, kernels_run):
 def test_the_run_that_measures_memory(configure, kind):
     worker, layer, arrays, _ = either(configure, kind)
     with worker.running(None, {}):
-        assert not layer(*(x[0] for x in arrays)).any()
+        assert not layer(*(x[0].to(DEVICE) for x in arrays)).any()
 
 
 def test_what_is_refused(configure):

@@ -1,4 +1,4 @@
-"""What a vLLM worker does around its attention layers, by vLLM's own functions, on the CPU.
+"""What a vLLM worker does around its attention layers, by vLLM's own functions.
 
 Only the scheduler's part is ours: which requests make a step, and which pages they get.
 """
@@ -30,7 +30,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.worker.gpu import attn_utils
 
-CPU = torch.device("cpu")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 REQUESTS, TOKENS, PAGES_EACH = 6, 128, 16
 
 
@@ -42,8 +42,8 @@ class UnusedPrefill(MLAPrefillBackend):
 
 
 def set_up_platform(patch):
-    """One rank on the CPU. vLLM's CPU platform ignores the backend's name, so CUDA's chooses."""
-    patch.setattr(type(current_platform), "device_type", "cpu")
+    """One rank. vLLM's CPU platform ignores the backend's name, so CUDA's chooses."""
+    patch.setattr(type(current_platform), "device_type", DEVICE.type)
     patch.setattr(type(current_platform), "get_mla_prefill_backend_cls", lambda *_: UnusedPrefill)
     alone = {"rank_in_group": 0, "world_size": 1, "is_first_rank": True, "is_last_rank": True}
     for group in ("_TP", "_PP"):
@@ -67,7 +67,7 @@ def configuration(folder, backend, dtype, model=None, cache="auto", page_size=16
             enforce_eager=True,
         ),
         compilation_config=CompilationConfig(custom_ops=["none"]),  # which are CUDA kernels
-        device_config=DeviceConfig("cpu"),
+        device_config=DeviceConfig(DEVICE.type),
         cache_config=CacheConfig(
             block_size=page_size, cache_dtype=cache, num_gpu_blocks_override=99
         ),
@@ -82,8 +82,9 @@ def configuration(folder, backend, dtype, model=None, cache="auto", page_size=16
 
 
 @contextlib.contextmanager
-def building(config):
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+def building(config, device=DEVICE):
+    dtype = config.model_config.dtype
+    with set_current_vllm_config(config), set_default_torch_dtype(dtype), torch.device(device):
         yield
 
 
@@ -92,24 +93,24 @@ class Worker:
 
     def __init__(self, config):
         self.config = config
-        with building(config):
+        with building(config, "cpu"):
             layers = [attn_utils.get_kv_cache_layer_configs(config)]
             groups = get_global_kv_cache_groups(config, layers)
             _, (self.caches,) = plan_kv_cache(config, layers, [2**30], groups)
             self.groups, self.graphs, self.page_sizes = attn_utils.init_attn_backend(
-                self.caches, config, CPU
+                self.caches, config, DEVICE
             )
             attn_utils.init_kv_cache(
-                config.compilation_config.static_forward_context, self.caches, CPU,
+                config.compilation_config.static_forward_context, self.caches, DEVICE,
                 self.page_sizes, config, attn_groups=itertools.chain(*self.groups),
             )  # fmt: skip
         self.free = random.Random(0).sample(range(1, 99), 98)  # page 0 is vLLM's null page
         self.pages, self.lengths = {}, {}
         groups = len(self.page_sizes)
-        self.offsets = torch.zeros(REQUESTS + 1, dtype=torch.int32)
-        self.seq_lens = torch.zeros(REQUESTS, dtype=torch.int32)
-        self.tables = torch.zeros(groups, REQUESTS, PAGES_EACH, dtype=torch.int32)
-        self.slots = torch.zeros(groups, TOKENS, dtype=torch.int64)
+        self.offsets = torch.zeros(REQUESTS + 1, dtype=torch.int32, device=DEVICE)
+        self.seq_lens = torch.zeros(REQUESTS, dtype=torch.int32, device=DEVICE)
+        self.tables = torch.zeros(groups, REQUESTS, PAGES_EACH, dtype=torch.int32, device=DEVICE)
+        self.slots = torch.zeros(groups, TOKENS, dtype=torch.int64, device=DEVICE)
 
     def schedule(self, counts):
         """Fill the persistent buffers for these requests' new tokens. The rest is padding."""
@@ -121,7 +122,7 @@ class Worker:
             length = self.seq_lens[row] = self.lengths[request] = (
                 self.lengths.get(request, 0) + count
             )
-            place = torch.arange(length - count, length)
+            place = torch.arange(length - count, length, device=DEVICE)
             for group, size in enumerate(self.page_sizes):
                 pages = self.pages.setdefault((request, group), [])
                 while len(pages) * size < length:
@@ -133,9 +134,10 @@ class Worker:
     def metadata(self, requests, tokens, **others):
         offsets, slots = self.offsets[: requests + 1], self.slots[:, :tokens]
         metadata = attn_utils.build_attn_metadata(
-            self.groups, requests, tokens, offsets, offsets.clone(), int(offsets.diff().max()),
-            self.seq_lens, int(self.seq_lens.max()), self.tables[:, :requests], slots, self.caches,
-            seq_lens_cpu_upper_bound=self.seq_lens.clone(), **others,
+            self.groups, requests, tokens, offsets, offsets.cpu().clone(),
+            int(offsets.diff().max()), self.seq_lens, int(self.seq_lens.max()),
+            self.tables[:, :requests], slots, self.caches,
+            seq_lens_cpu_upper_bound=self.seq_lens.cpu().clone(), **others,
         )  # fmt: skip
         return metadata, attn_utils.build_slot_mappings_by_layer(slots, self.caches)
 
