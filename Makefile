@@ -62,11 +62,13 @@ test-python: build .venv/.installed
 
 test-all: test lint-all test-samples test-rocm test-emulated test-fuzz test-slow
 
-# Importing vLLM patches PyTorch, so its tests run apart.
+# Importing vLLM or SGLang patches PyTorch, so their tests run apart.
 test-slow: build .venv/.installed $(PROJECT_LISTS:%=.venv/projects/%/.installed)
 	PYTHONPATH=$(PROJECTS)/vllm $(BIN)/python -m pytest -m slow tests/test_vllm.py $(PYTEST_ARGS)
+	PYTHONPATH=$(PROJECTS)/sglang $(BIN)/python -m pytest -m slow tests/test_sglang.py $(PYTEST_ARGS)
 	ANYATTN_TEST_PROJECTS=$(PROJECTS) PYTHONPATH=$(PROJECTS)/projects:$(PROJECTS)/proteins \
-	  $(BIN)/python -m pytest -m slow --ignore tests/test_vllm.py $(PYTEST_ARGS)
+	  $(BIN)/python -m pytest -m slow --ignore tests/test_vllm.py --ignore tests/test_sglang.py \
+	  $(PYTEST_ARGS)
 
 test-samples: test-compiled test-package  # which read the tree that this builds in
 	$(BIN)/cmake --build build/python --target anyattn_samples
