@@ -64,6 +64,10 @@ Options read_options(Source& source) {
   options.v_descale = read_descale(source, "v_descale");
   options.batch_invariant = source.template get<bool>("batch_invariant").value_or(false);
   options.draft_mask = source.tensor("draft_mask");
+  options.v_dim = source.template get<int64_t>("v_dim");
+  options.indices = source.tensor("indices");
+  options.block_size = {source.template get<int64_t>("block_queries").value_or(1),
+                        source.template get<int64_t>("block_keys").value_or(1)};
   const auto tensor_or_integer = [&](const char* name, auto& option) {
     if (const DLTensor* tensor = source.tensor(name)) {
       option = tensor;
@@ -99,7 +103,7 @@ auto with_call(Source&& source, Use use) {
                                 at("dsinks")});
   }
   return checked_use(
-      Forward{at("q"), at("k"), at("v"), at("out"), at("lse"), read_options(source)});
+      Forward{at("q"), at("k"), at("v"), at("out"), at("lse"), read_options(source), at("max")});
 }
 
 template <class Source>

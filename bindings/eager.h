@@ -34,14 +34,23 @@ inline nb::tuple to_tuple(const Layout& layout) {
   return nb::make_tuple(layout.shape, layout.strides, name_of(layout.dtype));
 }
 
-/// Calls visit(name, layout) for each.
+/// Calls visit(name, layout) for each result that the call may have.
 template <class Visit>
-void for_each_layout(OutputLayouts&& layouts, Visit visit) {
+void for_each_layout(const Forward& call, Visit visit) {
+  OutputLayouts layouts = output_layouts(call);
+  Layout max = layouts.lse;
+  visit("out", layouts.out), visit("lse", layouts.lse), visit("max", max);
+}
+
+template <class Visit>
+void for_each_layout(const Merge& call, Visit visit) {
+  OutputLayouts layouts = output_layouts(call);
   visit("out", layouts.out), visit("lse", layouts.lse);
 }
 
 template <class Visit>
-void for_each_layout(GradientLayouts&& layouts, Visit visit) {
+void for_each_layout(const Backward& call, Visit visit) {
+  GradientLayouts layouts = output_layouts(call);
   visit("dq", layouts.dq), visit("dk", layouts.dk), visit("dv", layouts.dv);
   if (layouts.dbias) visit("dbias", *layouts.dbias);
   if (layouts.dsinks) visit("dsinks", *layouts.dsinks);
@@ -108,7 +117,7 @@ inline nb::dict launch(nb::handle framework, const nb::dict& arrays, const nb::d
   const DLDevice device = arguments.tensor("q")->device;
   std::vector<std::pair<nb::handle, const Layout*>> missing;
   with_call(arguments, [&](const auto& call) {
-    for_each_layout(output_layouts(call), [&](std::string_view key, Layout& layout) {
+    for_each_layout(call, [&](std::string_view key, Layout& layout) {
       for (const nb::handle name : wanted) {
         if (nb::cast<std::string_view>(name) != key || arguments.tensor(key) != nullptr) continue;
         if (key == "out" && !out_dtype.is_none())

@@ -31,10 +31,10 @@ std::vector<Partial> to_partials(const Parts& parts) {
   return partials;
 }
 
-template <class Layouts>
-nb::dict to_dict(Layouts layouts) {
+template <class Call>
+nb::dict layouts_of(const Call& call) {
   nb::dict named;
-  for_each_layout(std::move(layouts),
+  for_each_layout(call,
                   [&](const char* name, const Layout& layout) { named[name] = to_tuple(layout); });
   return named;
 }
@@ -81,8 +81,7 @@ void bind_calls(nb::module_& module) {
       .attr("__module__") = "anyattn";
 
   module.def("output_layouts", [](const nb::dict& values) {
-    return with_call(Arguments(values),
-                     [](const auto& call) { return to_dict(output_layouts(call)); });
+    return with_call(Arguments(values), [](const auto& call) { return layouts_of(call); });
   });
   module.def(
       "plan",
@@ -104,7 +103,7 @@ void bind_inference(nb::module_& module) {
   module.def("describe_merge", [](const Parts& parts) {
     const std::vector<Partial> partials = to_partials(parts);
     const Merge call{partials};
-    return nb::make_tuple(to_dict(output_layouts(call)), workspace_bytes(call));
+    return nb::make_tuple(layouts_of(call), workspace_bytes(call));
   });
   module.def(
       "merge",

@@ -46,6 +46,7 @@ anyattn_add_objects(anyattn_core
   cpu/inference.cpp
   cpu/memory.cpp
   cpu/scratch.cpp
+  cpu/sorted_lists.cpp
   cpu/tasks.cpp
   cpu/thread_pool.cpp)
 set_source_files_properties(cpu/inference.cpp cpu/memory.cpp PROPERTIES

@@ -17,7 +17,10 @@
 #include "hopper/forward/kernels.h"
 #include "hopper/shared_bias/kernels.h"
 #include "hopper/split_kv/kernels.h"
+#include "hopper/top_k/kernels.h"
+#include "hopper/wide/kernels.h"
 #include "portable/dense/kernels.h"
+#include "portable/sparse/kernels.h"
 #include "portable/split_kv/kernels.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
@@ -72,17 +75,19 @@ std::span<const Kernel> kernel_table() {
     };
 #ifdef ANYATTN_WITH_HOPPER
     add_for(kHopper,
-            {hopper::split_kv_kernels(), hopper::split_kv_float8(), portable::split_kv_decoding(),
+            {hopper::split_kv_kernels(), hopper::split_kv_float8(), hopper::wide_forward(), hopper::sparse_forward(), hopper::wide_sparse_forward(), portable::sparse_forward(), portable::split_kv_decoding(),
              portable::split_kv_float32(), hopper::forward_float8(), hopper::forward_plain(),
-             hopper::backward_plain(), hopper::shared_bias_kernels(), hopper::forward_general(),
-             hopper::backward_general(), portable::dense_common(), portable::dense_float32()});
+             hopper::top_k_backward(), hopper::wide_fused_backward(), hopper::backward_plain(), hopper::shared_bias_kernels(), hopper::forward_general(),
+             hopper::backward_general(), hopper::wide_split_backward(), portable::dense_common(), portable::dense_float32()});
+    add_for(kHopper, {hopper::backward_sparse(), portable::sparse_backward_kernels(), portable::sparse_backward_float32()});
 #endif
 #ifdef ANYATTN_PORTABLE_LEVELS  // of NVIDIA's only the oldest, whose PTX serves every later card
     for (const int level : {ANYATTN_PORTABLE_LEVELS}) {
       add_for(kGpu == kDLROCM ? amd_target(level) : Target{Platform::kCuda, level},
-              {portable::split_kv_decoding(), portable::split_kv_prefill(),
+              {portable::split_kv_decoding(), portable::split_kv_prefill(), portable::sparse_forward(),
                portable::split_kv_float32(), portable::dense_plain(), portable::dense_general(),
-               portable::dense_common(), portable::dense_float32()});
+               portable::dense_common(), portable::dense_float32(),
+               portable::sparse_backward_kernels(), portable::sparse_backward_float32()});
     }
 #endif
 #ifdef ANYATTN_WITH_AMX

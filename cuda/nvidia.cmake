@@ -48,7 +48,9 @@ if("90a" IN_LIST cuda_archs)
   anyattn_add_kernels(anyattn_hopper 90a
     hopper/backward/general.cu hopper/forward/general.cu hopper/backward/plain.cu
     hopper/forward/plain.cu hopper/forward/float8.cu hopper/shared_bias/kernels.cu
-    hopper/split_kv/kernels.cu hopper/split_kv/float8.cu support/pack_bias.cu)
+    hopper/split_kv/kernels.cu hopper/split_kv/float8.cu hopper/wide/forward.cu
+    hopper/split_kv/sparse.cu hopper/wide/backward.cu hopper/wide/sparse.cu
+    hopper/backward/sparse.cu hopper/top_k/kernels.cu support/pack_bias.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   list(APPEND every_arch 90)
   list(REMOVE_DUPLICATES every_arch)

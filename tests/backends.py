@@ -29,9 +29,16 @@ def inputs(dtype, queries, keys=None, heads=2, kv_heads=None, dim=64, value_dim=
     )
 
 
-def arriving(q, v):
+def arriving(q, v, v_dim=None):
     """Returns a gradient for out."""
-    return randn((*q.shape[:-1], v.shape[-1]), q.dtype.name, 4)
+    return randn((*q.shape[:-1], v_dim or v.shape[-1]), q.dtype.name, 4)
+
+
+def key_lists(shape, blocks):
+    """Returns `indices` in random order, with empty entries of both kinds among them."""
+    choices = np.arange(-2, max(blocks + 1, shape[-1]), dtype=np.int32)
+    every = np.broadcast_to(choices, (*shape[:-1], len(choices)))
+    return np.random.default_rng([8, *shape]).permuted(every, axis=-1)[..., : shape[-1]].copy()
 
 
 def offsets_of(lengths):
@@ -107,8 +114,11 @@ class Backend:
 
         return {name: put(x) for name, x in options.items()}
 
+    def put_all(self, *arrays):
+        return [None if x is None else self.put(x) for x in arrays]
+
     def attention(self, q, k, v, **options):
-        given = [self.put(x) for x in (q, k, v)]
+        given = self.put_all(q, k, v)
         out, lse = anyattn.attention(*given, return_lse=True, **self.put_options(options))
         assert type(out) is type(lse) is type(given[0])
         return self.get(out), self.get(lse)
@@ -121,7 +131,7 @@ class Backend:
 
     def both_passes(self, q, k, v, dout, dlse=None, **options):
         """Returns out, lse, dq, dk, dv, and any dbias and dsinks."""
-        given, options = [self.put(x) for x in (q, k, v)], self.put_options(options)
+        given, options = self.put_all(q, k, v), self.put_options(options)
         out, lse = anyattn.attention(*given, return_lse=True, **options)
         assert type(out) is type(lse) is type(given[0])
         dlse = None if dlse is None else self.put(dlse)
@@ -131,7 +141,7 @@ class Backend:
         return [self.get(x) for x in (out, lse, *found) if x is not None]
 
     def check_both(self, q, k, v, dout=None, dlse=None, slacks=None, **options):
-        dout = arriving(q, v) if dout is None else dout
+        dout = arriving(q, v, options.get("v_dim")) if dout is None else dout
         out, lse, *gradients = self.both_passes(q, k, v, dout, dlse, **options)
         assert out.dtype == q.dtype
         reference.assert_matches(out, lse, q, k, v, **options)

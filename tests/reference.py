@@ -69,6 +69,7 @@ def assert_gradients_match(got, dout, q, k, v, slacks=None, **options):
     _, lse, *exact = _any(q, k, v, dout, **options)
     plain = _any(q, k, v, dout, working=q.dtype, **options)[2:]
     inputs = {"q": q, "k": k, "v": v} | {n: options[n] for n in ("bias", "sinks") if n in options}
+    inputs = {name: x for name, x in inputs.items() if x is not None}
     for result, wanted, rough, (name, like) in zip(got, exact, plain, inputs.items(), strict=True):
         assert result.dtype == like.dtype
         slack = 0

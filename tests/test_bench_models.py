@@ -20,7 +20,9 @@ from anyattn._bench import (
     measure,
     model_cases,
     report,
+    selections,
     serving_cases,
+    sparse_cases,
     workload,
 )
 from anyattn._bench.batches import Batch, Step
@@ -37,7 +39,7 @@ PACKED = layers.Packed("packed", (20, 5, 31), 4, 2, 64, window=(3, 4))
 
 @pytest.fixture
 def machine(monkeypatch):
-    for kind in Batch, layers.Layer, cases.Case:
+    for kind in Batch, layers.Layer, cases.Case, selections.Selection:
         monkeypatch.setattr(kind, "pace", workload.Pace(1, 0, 0))
     found = machines.TorchCpu()
     found.dtype = "bfloat16"
@@ -129,7 +131,9 @@ def peers(monkeypatch):
             flash_attn_varlen_func=_fa3_varlen,
         ),
         "sgl_kernel.flash_mla": SimpleNamespace(
-            get_mla_metadata=lambda: (object(), None), flash_mla_with_kvcache=_flash_mla
+            get_mla_metadata=lambda: (object(), None),
+            flash_mla_with_kvcache=_flash_mla,
+            flash_mla_sparse_fwd=anyattn.compat.flash_mla.flash_mla_sparse_fwd,
         ),
         "flash_attn.cute": SimpleNamespace(flash_attn_func=_fa4, flash_attn_varlen_func=_fa4),
         "flashinfer": SimpleNamespace(
@@ -211,6 +215,7 @@ def test_no_page_is_shared(machine):
         (replace(LAYER, sinks=True, window=(5, 0), dim=192, v_dim=128), {"FA3", "FA4"}),
         (replace(LAYER, causal=False, kv_lengths=(9, 9), bias=True), {"FA2"}),
         (replace(LAYER, dim=320), {"FA2"}),
+        (replace(LAYER, dim=320, latent=320), {"FA2"}),
         (layers.Documents("", (20, 5, 31), 4, 2, 64, causal=True), {"anyattn packed"}),
         (layers.Padded("", (20, 20), 2, 2, 64, kv_lengths=(7, 20)), {"anyattn kv_lengths"}),
     ],
@@ -264,11 +269,14 @@ def test_the_scores_are_counted(queries, causal, window):
 
 def test_the_floors():
     found = [*serving_cases.SERVE, *serving_cases.LATENT, *model_cases.TRAIN, *model_cases.MASKS]
+    found += [*sparse_cases.SPARSE, *sparse_cases.SELECTED, *sparse_cases.BLOCKS]
     floors = {str(case): round(1e6 * case.floor) for case in found}
     known = {
         "decode chat": 334, "decode chat fp8": 167, "decode window": 23, "mixed 255+3800": 1370,
         "chunk 2048 on 32k": 1331, "latent h16": 134, "latent h128 draft 2": 249, "swin": 99,
         "deepseek-v3": 859, "wan cross": 129, "modernbert local": 128, "masks padding": 292,
+        "top-k prefill h128": 1460, "top-k decode h128": 91, "selected qwen": 1997,
+        "selected minimax": 5417, "blocks of 64": 1031,
     }  # fmt: skip
     assert {name: floors[name] for name in known} == known
 
@@ -329,3 +337,58 @@ def test_every_batch_is_well_formed(suite):
     for batch in batches:
         assert batch.heads % batch.kv_heads == 0
         assert all(0 < m <= n for m, n in zip(batch.q_lengths, batch.kv_lengths, strict=True))
+
+
+def _small(case, **changes):
+    size = min(case.block_size[1], 16)
+    changes["block_size"] = min(case.block_size[0], size), size
+    queries = min(case.queries, 6 * size if case.queries == case.keys else 5)
+    sizes = {
+        "queries": queries,
+        "keys": 6 * size,
+        "entries_in_list": 3,
+        "batch": min(case.batch, 2),
+    }
+    heads = {"heads": min(case.heads, 2 * case.kv_heads), "page_size": case.page_size and 3}
+    return replace(case, **sizes | heads | changes)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        x
+        for suite in ("sparse", "selected", "selected-backward")
+        for x in cases.SUITES[suite]["cuda"]
+    ],
+    ids=lambda case: f"{case} {case.passes}",
+)
+def test_a_selection_is_timed_beside_its_peer(timed, peers, monkeypatch, case):
+    monkeypatch.setattr(selections, "_ELEMENTS_AT_ONCE", 10000)
+    assert timed(_small(case)) == {"anyattn", case.peer} - {None}
+
+
+def test_flex_gets_the_same_blocks(timed, monkeypatch):
+    def flex(q, k, v, block_mask, kernel_options):
+        size = kernel_options["BLOCK_M"]
+        mask = block_mask.to_dense().bool().repeat_interleave(size, -1).repeat_interleave(size, -2)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+    monkeypatch.setattr(libraries, "compiled_flex", lambda: flex)
+    assert timed(_small(sparse_cases.BLOCKS[1], heads=2, kv_heads=2)) == {"anyattn", "Flex"}
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_a_selections_every_gradient_is_checked(machine, spoilt):
+    case = _small(sparse_cases.BLOCKS[1], heads=2, kv_heads=2, passes="backward")
+    ours = case.entries(machine)["anyattn"]
+    gradients = ours.bind()()
+    ours.check(gradients)
+    gradients[spoilt].mul_(1.1)
+    with pytest.raises(ArithmeticError, match="wrong result"):
+        ours.check(gradients)
+
+
+def test_a_dense_result_does_not_pass_for_a_selection(machine):
+    sparse, dense = _small(sparse_cases.SELECTED[0]).entries(machine).values()
+    with pytest.raises(ArithmeticError, match="wrong result"):
+        sparse.check(dense.bind()())

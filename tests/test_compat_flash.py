@@ -178,6 +178,24 @@ def test_qv(torch_backend, adjacent, monkeypatch):
     reference.assert_matches(torch_backend.get(out), None, q, k, k[..., :512], causal=True)
 
 
+@pytest.mark.parametrize(
+    "with_a_head", [lambda x: x.unsqueeze(-2), lambda x: x.view(-1, 16, 1, x.shape[-1])]
+)
+def test_qv_reads_a_servers_latent_cache_in_place(torch_backend, with_a_head, monkeypatch):
+    q, k, _ = inputs(torch_backend.dtype, 1, 90, heads=8, kv_heads=1, dim=576)
+    lengths = np.int32([90, 33])
+    (pages,), table = paged([k], lengths, 16)
+    query, cache, table, used = torch_backend.put_all(q, pages[:, :, 0], table, lengths)
+    calls, launch = [], anyattn._core.launch
+    monkeypatch.setattr(anyattn._core, "launch", lambda *x: calls.append(x[1]) or launch(*x))
+    out = fa3.flash_attn_with_kvcache(
+        query[..., 512:], with_a_head(cache[..., 512:]), with_a_head(cache[..., :512]),
+        qv=query[..., :512], page_table=table, cache_seqlens=used,
+    )  # fmt: skip
+    assert [(x["k"].data_ptr(), "v" in x) for x in calls] == [(cache.data_ptr(), False)]
+    reference.assert_matches(torch_backend.get(out), None, q, k, k[..., :512], kv_lengths=lengths)
+
+
 def test_float8_with_descales(torch_backend):
     q, k, v = (torch_backend.put(x).to(torch.float8_e4m3fn) for x in inputs("float32", 40))
     descales = torch_backend.put(abs(randn((3, 2, 2), "float32")) + 0.5)

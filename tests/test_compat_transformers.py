@@ -445,11 +445,40 @@ def test_a_model_that_would_not_call_us_is_refused_when_built(family):
         transformers.AutoModel.from_config(config, attn_implementation="anyattn")
 
 
-def test_block_indices_are_refused_when_built():
-    sparse = {"num_hidden_layers": 1, "layer_types": ["minimax_m3_sparse"]}
-    config = AutoConfig.for_model("minimax_m3_vl_text", **sparse)
-    with torch.device("meta"), pytest.raises(anyattn.UnsupportedError, match="block_indices"):
-        transformers.AutoModel.from_config(config, attn_implementation="anyattn")
+# The sparse families whose default configuration has no indexer, or does not shrink.
+INDEXED = {
+    "minimax_m3_vl_text": GROUPED | {
+        "layer_types": ["minimax_m3_sparse"] * 2, "num_local_experts": 4, "index_block_size": 3,
+        "index_topk_blocks": 2, "index_n_heads": 2, "index_head_dim": 16,
+    },
+    "qwen4_exp_text": GROUPED | {
+        "layer_types": ["indexed_attention"] * 2, "num_experts": 2, "num_experts_per_tok": 2,
+        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
+    "dots3_note_text": LATENT | {
+        "layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2, "index_topk": 5,
+        "index_head_dim": 16, "index_n_heads": 2,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("padding", "cache"), [("none", "dynamic"), ("left", "static")])
+@pytest.mark.parametrize("family", INDEXED)
+def test_an_indexers_lists(family, padding, cache, kernels_run):
+    logits = []
+    for name in ("anyattn", "eager"):
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(family, **copy.deepcopy(INDEXED[family]))
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=name).eval()
+        out = model.generate(
+            TOKENS, attention_mask=PADDINGS[padding], max_new_tokens=4, do_sample=False,
+            cache_implementation=cache, output_logits=True, return_dict_in_generate=True,
+        )  # fmt: skip
+        logits.append(out.logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    assert len(kernels_run) == 8
+    assert all("indices" in call and "bias" not in call for call in kernels_run)
 
 
 def test_a_refused_model_is_left_as_it_was(tmp_path):

@@ -23,6 +23,10 @@ SAMPLE = [
     "deepseek_v4", "deepseek_v32", "inkling2_text", "diffusion_gemma", "bridgetower", "modernbert",
     "t5gemma2", "qwen2_5_vl_vision", "mpt",
 ]  # fmt: skip
+SPARSE = [
+    "qwen4_text", "axk2", "deepseek_v32", "glm5_next_text", "glm_moe_dsa", "hy_v4",
+    "hy_v4_vl_text", "mistral_large4_text", "qwen4_moe_text",
+]  # fmt: skip
 LEFT = (torch.arange(TOKENS) >= torch.tensor([[0], [3]])).long()
 PACKED = torch.tensor([[*range(7), *range(TOKENS - 7)]])
 
@@ -182,7 +186,7 @@ def refusal(family):
 def compare(family, kernels_run, only=None):
     """Return "refused" or "matches"."""
     if why := refusal(family):
-        assert "AttentionInterface" in why or "block_indices" in why
+        assert "AttentionInterface" in why
         return "refused"
     ours, eager, given = tiny(family)
     ours.is_ours, eager.is_ours = True, False
@@ -217,6 +221,16 @@ def test_eager(family, kernels_run, record_property):
     outcome = compare(family, kernels_run)
     record_property("outcome", outcome)
     assert family not in SAMPLE or outcome == ("refused" if family == "mpt" else "matches")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(x, marks=[pytest.mark.slow] * (x not in SPARSE[:1])) for x in SPARSE]
+)
+def test_an_indexers_lists_reach_indices(family, kernels_run):
+    assert compare(family, kernels_run) == "matches"
+    sparse = [call for call in kernels_run if "indices" in call]
+    assert sparse
+    assert not any("bias" in call for call in sparse)
 
 
 @pytest.mark.parametrize("family", families(SAMPLE[:1]))

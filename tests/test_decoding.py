@@ -15,7 +15,7 @@ from cases import slopes
 def check(backend, q, k, v, **options):
     if backend.on_gpu:
         plan = anyattn.explain(*map(backend.put, (q, k, v)), **backend.put_options(options))
-        assert "decoding" in plan.kernel or "split_kv" in plan.kernel
+        assert any(x in plan.kernel for x in ("decoding", "split_kv", "forward_wide"))
     return backend.check(q, k, v, **options)
 
 

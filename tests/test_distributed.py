@@ -14,6 +14,7 @@ import ranks
 import torch
 from anyattn import distributed
 from anyattn.distributed import _ring
+from backends import inputs, key_lists
 from jax.sharding import Mesh, PartitionSpec
 from ranks import CASES, RANKS, Case
 
@@ -75,6 +76,18 @@ def test_shard_map(name):
 
     gradients, results = jax.jit(jax.grad(loss, has_aux=True))({n: arrays[n] for n in case.wanted})
     assert_same(case, gradients | results)
+
+
+@pytest.mark.parametrize("lists", [1, 2, 8])
+def test_all_to_all_takes_v_dim_and_indices(lists):
+    q, k, _ = inputs("float32", 16, heads=8, kv_heads=2, dim=16)
+    options = {"v_dim": 8, "indices": key_lists((2, 16, lists, 6), 16)}
+    spec = PartitionSpec(None, "x")
+    attend = jax.shard_map(
+        lambda q, k: distributed.all_to_all_attention(q, k, None, group="x", **options),
+        mesh=mesh_of(RANKS), in_specs=spec, out_specs=spec,
+    )  # fmt: skip
+    np.testing.assert_allclose(attend(q, k), anyattn.attention(q, k, None, **options), atol=1e-5)
 
 
 @pytest.mark.parametrize("function", [distributed.ring_attention, distributed.all_to_all_attention])

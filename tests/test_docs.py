@@ -36,7 +36,7 @@ def surroundings(code):
         names |= {"table": np.array([[1], [0]]), "tree": np.ones((2, 1, 1), bool)}
         if "offsets" in code:
             names |= {"q": names["q"][:, 0], "offsets": [0, 1, 2], "longest": 1}
-    if "cache[..., :512]" in code:
+    if "cache, None" in code:
         names["q"], names["cache"], _ = inputs("float32", 1, 20, kv_heads=1, dim=576)
     names["dout"] = np.ones_like(names["q"])
     if "ring_attention" in code:

@@ -56,7 +56,7 @@ def test_the_ends_of_a_long_forward_pass(gpu, monkeypatch, length, dim, causal):
     q, k, v = inputs("bfloat16", length, heads=1, dim=dim, batch=())
     *given, out = far_apart(q, k, v, np.full_like(q, np.nan))
     assert not anyattn.explain(*map(gpu.put, given), causal=causal).copies
-    _, lse = gpu.attention(*given, causal=causal, out=out)
+    _, lse = gpu.attention(*given, causal=causal, out=out, num_splits=1)  # no row needs other CTAs
     rows = written(out)
     seen = {"key_range": (None, rows + 1)} if causal else {}
     reference.assert_matches(out[rows], lse[:, rows], q[rows], k, v, **seen)

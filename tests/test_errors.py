@@ -172,8 +172,6 @@ def test_calls_without_a_gpu_kernel(gpu_backend):
         gpu_backend.attention(*inputs("float16", 8, dim=577, value_dim=64))
     with pytest.raises(anyattn.UnsupportedError, match=r"513 \(v\).*up to 576 and 512"):
         gpu_backend.attention(*inputs("float32", 8, value_dim=513))
-    with pytest.raises(anyattn.UnsupportedError, match=r"576 \(q and k\).*up to 512 and 512"):
-        gpu_backend.check_both(*inputs("float16", 8, dim=576, value_dim=512))
     if gpu_backend.has_views:  # JAX would round it to float32
         with pytest.raises(anyattn.UnsupportedError, match=r"q is float64.*Cast"):
             gpu_backend.attention(*inputs("float64", 8))

@@ -49,6 +49,13 @@ def test_jax_pairformer(jax_backend):
     assert all(x < (3e-2 if jax_backend.on_gpu else 1e-5) for x in differences.values())
 
 
+def test_the_absorbed_sparse_layer(torch_backend):
+    import deepseek_sparse_torch
+
+    differences = deepseek_sparse_torch.main(["--device", torch_backend.device])
+    assert all(x < (5e-2 if torch_backend.on_gpu else 1e-4) for x in differences.values())
+
+
 def test_cupy_fit(cupy_backend):
     np.testing.assert_allclose(fit_cupy.main([]), fit_cupy.main(["--numpy"]), rtol=0.02)
 

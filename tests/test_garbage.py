@@ -125,21 +125,64 @@ CALLS = {
     "prefill, float8": Call(150, 240, PAGED, 128, page_size=16, options=CAUSAL, **NARROW),
     "latent": Call(1, 640, PAGED, 576, page_size=64),
     "latent, float8": Call(1, 640, PAGED, 576, page_size=64, **NARROW),
+    "latent, in pairs": Call(40, 640, f"{LENGTHS} page_table", 576, page_size=64, options=CAUSAL),
+    "wide, float8": Call(1, 640, PAGED, 512, page_size=16, **NARROW),
+    "wide, by TMA": Call(70, 135, LENGTHS, 512, options=CAUSAL),
+    "long, 256": Call(70, 1100, LENGTHS, 256),
 }
+
+# With `indices`: the call, its query heads, and its block size.
+LISTED_CALLS = {
+    "tokens": (Call(20, 150, f"{PACKED} key_range", options=CAUSAL), 2, (1, 1)),
+    "short tiles": (Call(20, 150, PADDED, 256, options=CAUSAL | CAPPED), 2, (3, 5)),
+    "wide": (Call(10, 70, PACKED, 512), 2, (1, 100)),
+    "blocks of queries": (Call(150, 300, f"{LENGTHS} cu_seqlens_k", 128), 2, (64, 64)),
+    "fragments of queries": (Call(70, 300, LENGTHS, options={"mask": coin((300,))}), 2, (16, 192)),
+    "fragments of heads": (
+        Call(10, 300, f"{LENGTHS} q_offset cu_seqlens_q cu_seqlens_k", options=CAUSAL),
+        16,
+        (1, 128),
+    ),
+    "top-k": (
+        Call(20, 150, f"{LENGTHS} cu_seqlens_q cu_seqlens_k", 576, options=CAUSAL),
+        64,
+        (1, 1),
+    ),
+    "paged": (Call(3, 256, PAGED, 128, page_size=16), 32, (1, 32)),
+    "paged, by TMA": (Call(3, 256, f"{LENGTHS} page_table", 128, page_size=64), 32, (1, 64)),
+    "paged, float8": (Call(3, 256, PAGED, 128, page_size=16, **NARROW), 4, (1, 4)),
+    "paged top-k": (Call(1, 640, PAGED, 576, page_size=64, options={"num_splits": 2}), 16, (1, 40)),
+    "paged top-k, float8": (Call(1, 640, PAGED, 576, page_size=64, **NARROW), 16, (1, 1)),
+}
+
+
+def listed_arguments(name, backend, limit=None, seed=0):
+    call, heads, block_size = LISTED_CALLS[name]
+    (q, k, v), options = call.arguments(Backend(), limit, seed)
+    q = q.repeat(heads // q.shape[-2], -2)
+    shape = *q.shape[:-3], -(-q.shape[-3] // block_size[0]), 1, 5
+    indices = np.random.default_rng(seed).integers(-2, limit or 3, shape)
+    indices[..., :2] %= 3  # entries that name keys, and repeat
+    options |= {"indices": indices, "block_size": block_size}
+    if call.dim > 512:
+        v, options["v_dim"] = None, 512
+    return backend.put_all(q, k, v), backend.put_options(options)
 
 
 def test_the_calls_reach_every_family():
     if not {"sm80", "sm90a"} <= set(anyattn.build_info().targets):
         pytest.skip("needs a build for sm80 and sm90a")
-    sources = (Path(__file__).parent.parent / "cuda").rglob("*.cuh")
+    sources = (Path(__file__).parent.parent / "cuda").rglob("*.cu*")
     families = {
         x for s in sources for x in re.findall(r'"((?:hopper|portable)_\w+)"', s.read_text())
     }
     reached = set()
-    for call in CALLS.values():
-        given, options = call.arguments(Backend())
+    calls = [(*x.arguments(Backend()), x.has_gradients) for x in CALLS.values()]
+    for name, (call, *_) in LISTED_CALLS.items():
+        calls.append((*listed_arguments(name, Backend()), not call.page_size))
+    for given, options, has_gradients in calls:
         for target in ("sm80", "sm90"):
-            for backward in {False, call.has_gradients}:
+            for backward in {False, has_gradients}:
                 plan = anyattn.explain(*given, target=target, backward=backward, **options)
                 reached.add(re.split(r"_b?float[13]", plan.kernel)[0])
     assert reached == families
@@ -163,6 +206,18 @@ def test_attention(gpu, name):
             anyattn.attention_backward(out, *given, out, lse, **options)
     assert np.isfinite(gpu.get(out)).all()
     np.testing.assert_array_equal(gpu.get(forward(*call.arguments(gpu))[0]), gpu.get(out))
+
+
+@pytest.mark.parametrize("name", LISTED_CALLS)
+def test_lists(gpu, name):
+    for seed, limit in enumerate([*LIMITS, None]):
+        (q, k, v), options = listed_arguments(name, gpu, limit, seed)
+        out = gpu.put(np.zeros((*q.shape[:-1], min(q.shape[-1], 512)), "bfloat16"))
+        found = [out]
+        _, lse = anyattn.attention(q, k, v, out=out, return_lse=True, **options)
+        if "page_table" not in options:
+            found += anyattn.attention_backward(out, q, k, v, out, lse, **options)
+    assert all(np.isfinite(gpu.get(x)).all() for x in found if x is not None)
 
 
 @pytest.mark.parametrize("places", ["starts", "starts page_table", "starts slots"])

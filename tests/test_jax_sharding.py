@@ -7,7 +7,8 @@ import anyattn
 import numpy as np
 import pytest
 import reference
-from backends import arriving, coin, inputs
+from anyattn._check.formula import largest_scores
+from backends import arriving, coin, inputs, key_lists
 
 jax = pytest.importorskip("jax")
 P, AxisType = jax.sharding.PartitionSpec, jax.sharding.AxisType
@@ -153,3 +154,39 @@ def test_drafts_have_the_same_bits_however_they_are_sharded(spec):
     assert not collectives(attend, *given)
     whole = anyattn.attention(q, k, v, draft_mask=drafts, batch_invariant=True)
     np.testing.assert_array_equal(attend(*given), whole)
+
+
+@pytest.mark.parametrize(("k_spec", "kv_heads"), [(BOTH, 2), (P("x"), 1)], ids=str)
+def test_v_dim(k_spec, kv_heads):
+    q, k, _ = inputs("float32", 24, 40, 8, kv_heads, 16, batch=(4,))
+    dout = arriving(q, None, 8)
+
+    @jax.jit
+    def step(q, k, dout):
+        out, pull = jax.vjp(lambda *x: anyattn.attention(*x, None, v_dim=8), q, k)
+        return out, *pull(dout)
+
+    given = place(mesh_of(), (q, k, dout), (BOTH, k_spec, BOTH))
+    out, *gradients = map(np.asarray, step(*given))
+    reference.assert_matches(out, None, q, k, None, v_dim=8)
+    reference.assert_gradients_match(gradients, dout, q, k, None, v_dim=8)
+    assert "all-gather" not in collectives(step, *given)
+
+
+@pytest.mark.parametrize("lists", [1, 2, 8])
+@pytest.mark.parametrize(("q_spec", "kv_spec"), [(BOTH, BOTH), (HEADS, WHOLE)], ids=str)
+def test_indices_and_return_max(q_spec, kv_spec, lists):
+    q, k, v = inputs("float32", 24, 40, 8, 2, 16, batch=(4,))
+    options = {"indices": key_lists((4, 6, lists, 9), 20), "block_size": (4, 2)}
+
+    @jax.jit
+    def step(q, k, v, dout):
+        attend = functools.partial(anyattn.attention, return_max=True, **options)
+        out, pull, top = jax.vjp(attend, q, k, v, has_aux=True)
+        return top, out, *pull(dout)
+
+    given = place(mesh_of(), (q, k, v, arriving(q, v)), (q_spec, kv_spec, kv_spec, q_spec))
+    top, *results = step(*given)
+    check(results, q, k, v, **options)
+    np.testing.assert_allclose(top, largest_scores(q, k, v, **options), atol=1e-5)
+    assert "all-gather" not in collectives(step, *given)

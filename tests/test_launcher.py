@@ -78,6 +78,15 @@ def test_only_the_named_drop_ins_are_installed(launch):
     assert done.stdout == "None flash_attn_3\n"
 
 
+def test_flash_mla_is_installed_by_name(launch):
+    source = """
+    from flash_mla import get_mla_metadata
+    from flash_mla.flash_mla_interface import flash_mla_with_kvcache
+    print(get_mla_metadata.__module__ == flash_mla_with_kvcache.__module__)
+    """
+    assert launch(source, "--install", "flash_mla", "main.py").stdout == "True\n"
+
+
 def test_every_child_has_the_drop_ins_and_is_counted(launch):
     source = f"""{ATTEND}
 import multiprocessing, os, signal, subprocess, sys

@@ -7,12 +7,13 @@ import pytest
 from anyattn import _core, _option_kinds, _options
 from anyattn._frameworks.base import Call, plan_either
 from anyattn._info import CPU
-from backends import coin, find, inputs, offsets_of, randn
+from backends import coin, find, inputs, key_lists, offsets_of, randn
 
 QUERIES, KEYS = 6, 12
 CAUSAL, DROPPING = {"causal": True}, {"dropout": 0.5, "seed": 1}
 VARLEN = {"cu_seqlens_q": offsets_of([3, 3]), "cu_seqlens_k": offsets_of([6, 6])}
 PAGED = {"page_table": np.int32([[0], [1]]), "kv_lengths": np.int32([KEYS, KEYS])}
+LISTS = {"indices": key_lists((QUERIES, 1, 4), KEYS)}
 
 
 def example(name, value, beside=None, dtype="float32", batch=(2,)):
@@ -55,6 +56,9 @@ CHANGE_THE_RESULT = [
     example("seed", np.int32([0, 2]), DROPPING),
     *(example("dropout_offset", tuple(x), DROPPING) for x in np.eye(4, dtype=int).tolist()),
     example("dropout_offset", np.int32([0, 0, 0, 1]), DROPPING),
+    example("v_dim", 8),
+    example("indices", LISTS["indices"]),
+    example("block_size", (1, 2), LISTS),
     example("page_table", np.int32([[1], [0]]), PAGED),
     *(
         example(name, value, dtype="float8_e4m3fn")
@@ -81,7 +85,7 @@ def attend(way, given, options, device="cpu"):
     placed = backend.put_options(options)
 
     def function(q, k, v):
-        return anyattn.attention(q, k, v, **placed)
+        return anyattn.attention(q, k, None if "v_dim" in options else v, **placed)
 
     if way == "torch.compile":
         backend.torch.compiler.reset()

@@ -248,7 +248,7 @@ def test_every_case_fits_every_card(target, dtype):
         check(dim, dim)
         check(dim, 513 - dim)
     for dim in range(513, 577):
-        check(dim, 512, passes=[False])
+        check(dim, 512)
     offsets = {"cu_seqlens_q": [0, 99, 2048], "cu_seqlens_k": [0, 99, 2048]}
     for dim in range(8, 513, 8):
         check(dim, dim, batch=(), **offsets)
@@ -292,9 +292,16 @@ def test_other_cards_add_dq_up_for_padded_sequences_too():
     assert not is_atomic(deterministic=True)
 
 
+@needs_portable_kernels
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_decoding_keeps_its_own_tile_in_99_kib(dim):
+    q, k = (np.empty((4, n, heads, dim), np.float16) for n, heads in ((1, 8), (4096, 2)))
+    found = anyattn.explain(q, k, k, target="sm86")
+    assert found.kernel == f"portable_forward_decoding_float16_d{dim}"
+
+
 @needs_hopper_kernels
 def test_portable_kernels_complete_hopper():
-    assert plan(dim=264).kernel.startswith("portable_forward")
     q = np.empty((100, 4, 64), np.float32)
     assert anyattn.explain(q, q, q, target="sm90a", backward=True).kernel.startswith("portable")
 
@@ -395,9 +402,9 @@ def test_decodings_workspace_does_not_grow_with_the_batch():
 @pytest.mark.parametrize(
     ("call", "line"),
     [
-        ({}, "portable_forward_latent: GQA packing and split-KV would not pay"),
+        ({}, "portable_forward_decoding: GQA packing and split-KV would not pay"),
         ({"softcap": 30.0, "chunk": 8}, "hopper_forward: it does not offer chunk, softcap"),
-        ({"dim": 320}, "hopper_forward_general: it takes head sizes up to 256 (q and k) and 256"),
+        ({"dim": 320}, "hopper_forward_split_kv: it takes head sizes up to 256 (q and k) and 256"),
         (
             {"batch": 3, "bias": np.empty((4, 1000, 1000), np.float16)},
             "hopper_forward_strips: the sequences that share a bias number 3, and it pays from 4",

@@ -13,7 +13,7 @@ import anyattn
 import pytest
 import torch
 import torch.distributed as dist
-from backends import coin, inputs, randn
+from backends import coin, inputs, key_lists, randn
 from torch.testing import assert_close
 
 RANKS = 4
@@ -21,6 +21,7 @@ BATCH, TOKENS, HEADS, WHOLE = 0, 1, 2, None
 SCORES = {"bias": randn((1, 8, 6, 10), "float32"), "sinks": randn((8,), "float32")}
 MASKS = {"mask": coin((4, 1, 6, 10)), "kv_lengths": [10, 3, 0, 7], "causal": True}
 DROPOUT = {"dropout": 0.3, "seed": 5, "dropout_offset": (1, 2, 3, 4)}
+LISTS = {n: {"indices": key_lists((4, 6, n, 5), 10)} for n in (2, 8)}
 # The axis that each of the mesh's two shards in q, in k and v, and in out; the key heads; options.
 CASES = {
     "batch": ((BATCH, BATCH), (BATCH, BATCH), (BATCH, BATCH), 8, MASKS | SCORES),
@@ -29,6 +30,8 @@ CASES = {
     "dropout": ((HEADS, BATCH), (HEADS, BATCH), (HEADS, BATCH), 2, DROPOUT),
     "dropout by heads": ((HEADS, HEADS), (HEADS, HEADS), (HEADS, HEADS), 8, DROPOUT),
     "shared key heads": ((HEADS, HEADS), (WHOLE, WHOLE), (HEADS, HEADS), 2, SCORES),
+    "lists": ((BATCH, HEADS), (BATCH, HEADS), (BATCH, HEADS), 2, LISTS[8]),
+    "shared lists": ((HEADS, HEADS), (WHOLE, WHOLE), (HEADS, HEADS), 2, LISTS[2]),
     "only k is sharded": ((WHOLE, WHOLE), (WHOLE, HEADS), (WHOLE, HEADS), 2, {}),
     "tokens are gathered": ((TOKENS, HEADS), (TOKENS, HEADS), (WHOLE, HEADS), 2, {"causal": True}),
 }
@@ -87,7 +90,19 @@ def check_case(mesh, name, wrap=lambda function: function):
     assert_close([whole(x) for x in by_hand if x is not None], wanted[2:], atol=2e-5, rtol=1e-5)
 
 
+def check_v_dim(mesh):
+    for kv_heads, kv_axes in (2, (BATCH, HEADS)), (1, (BATCH, WHOLE)):
+        plain = operands(kv_heads)[:2]
+        given = [sharded(mesh, x, a) for x, a in zip(plain, ((BATCH, HEADS), kv_axes), strict=True)]
+        results = []
+        for arrays in given, plain:
+            out = whole(anyattn.attention(*arrays, None, v_dim=8))
+            results.append([out, *map(whole, torch.autograd.grad(out.sin().sum(), arrays))])
+        assert_close(*results, atol=2e-5, rtol=1e-5)
+
+
 def check_other_forms(mesh):
+    check_v_dim(mesh)
     q, k, v = (x.detach() for x in operands(2))
     paged = {"page_table": [[3, 0], [1, 1], [2, 0], [0, 3]], "kv_lengths": [20, 3, 11, 0]}
     float8 = [x.to(torch.float8_e4m3fn) for x in (k, v)]
@@ -105,8 +120,8 @@ def check_other_forms(mesh):
         ((q[:3], k[:3], v[:3]), (BATCH, HEADS), (BATCH, HEADS), {}),  # an uneven batch
     ]:
         shards = map(partial(sharded, mesh), given, (q_axes, kv_axes, kv_axes))
-        found = anyattn.attention(*shards, **options).full_tensor()
-        assert_close(found, anyattn.attention(*given, **options))
+        found = tuple(map(whole, anyattn.attention(*shards, return_max=True, **options)))
+        assert_close(found, anyattn.attention(*given, return_max=True, **options))
 
 
 def check_replicas_draw_one_seed(mesh):

@@ -358,7 +358,8 @@ def test_mla_decodes_from_the_cache_in_place(configure, monkeypatch):
     )
     assert_serves(Worker(mla.config), mla, mla.arrays, mla.expected(), steps=[{0: 4, 1: 1}])
     ((_, k, v),) = calls
-    assert k.data_ptr() == v.data_ptr() == mla.layer.kv_cache.data_ptr()
+    assert v is None
+    assert k.data_ptr() == mla.layer.kv_cache.data_ptr()
 
 
 def test_mla_with_a_float8_cache(configure):

@@ -18,7 +18,7 @@ from pathlib import Path
 from binaries import print_faults, run
 
 # A demangled name, up to its element type. check_rocm.py reads it too.
-PORTABLE_KERNEL = r"portable::(?:KernelConfig|SplitKv)<"
+PORTABLE_KERNEL = r"portable::(?:KernelConfig|SplitKv|SparseBackward)<"
 # Those that `sass_faults` reads. Python would take minutes over the rest.
 _TELLING_LINES = r"Function : |MMA|LDSM|LDGSTS|BRA\.DIV"
 _WARP_PRODUCTS = {
@@ -27,6 +27,9 @@ _WARP_PRODUCTS = {
     "float": "HMMA.1688.F32.TF32",
 }
 
+# These have no register to spare, and may keep two counters on the stack.
+_FULL_KERNELS = r"TopKBackward|WideBackwardI\w+Li576E"
+
 
 def report_faults(report: str) -> Iterator[str]:
     if "Compiling entry function" not in report:
@@ -34,7 +37,7 @@ def report_faults(report: str) -> Iterator[str]:
     yield from (line.strip() for line in report.splitlines() if "(C75" in line)
     pattern = r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
     for kernel, stack, spilled in re.findall(pattern, report):
-        if int(stack) or int(spilled):
+        if int(stack) > (8 if re.search(_FULL_KERNELS, kernel) else 0):
             yield f"{kernel} spills {spilled} bytes and has a stack of {stack}"
 
 
@@ -44,6 +47,14 @@ def expected_widths(kernel: str) -> set[int] | None:
         return {int(shape[2]), int(shape[4])}  # P V, and Q K^T
     if shape := re.search(r"SharedBias<\w+, (\d+), \S+ \S+Shape\{\d+, \d+, (\d+)", kernel):
         return {int(shape[1]), int(shape[2])}
+    if shape := re.search(r"hopper::SparseBackward<\w+, (\d+), \S+Shape\{\d+, (\d+)", kernel):
+        return {int(shape[1]), int(shape[2])}
+    if "WideForward<" in kernel:
+        return {64, 128}
+    if "TopKBackward<" in kernel:
+        return {32, 64, 128}
+    if shape := re.search(r"WideBackward<\w+, (\d+)", kernel):
+        return {32, 64, 128} if int(shape[1]) <= 256 else {32, 128}
     pattern = r"Backward<\w+, (\d+), (\d+), \S+Gradients\)(\d), \S+Shape\{\d+, (\d+)"
     if shape := re.search(pattern, kernel):
         dim, value_dim, gradients, columns = map(int, shape.groups())

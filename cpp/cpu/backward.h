@@ -32,6 +32,8 @@ class Backward {
     const int64_t keys = of_keys_ ? task.end_row - task.first_row : 0;
     dq_ = arena.matrix<Real>(task.tile.queries / kPanelRows, kPanelRows * dim_vectors_);
     ds_ = room_for_right<Real>(arena, kBlockKeys, kPatchVectors);
+    gathered_ = arena.matrix<Real>(p_.indices.present ? kBlockKeys : 0,
+                                   greater(dim_vectors_, value_vectors_));
     dk_ = arena.zeros<Real>(p_.dk.present ? keys : 0, dim_vectors_);
     dv_ = arena.zeros<Real>(p_.dv.present ? keys : 0, value_vectors_);
   }
@@ -63,6 +65,13 @@ class Backward {
   /// One tile of rows, over the keys that it sees of `keys`.
   void mainloop(const Head<Real>& head, int64_t first, int64_t end_row, core::Span keys) const {
     const int64_t end = core::clamp(head.live_rows(), first, end_row);
+    tile_.runs.for_each(
+        head, first, end, keys,
+        [&](const Head<Real>& own, int64_t row, int64_t next) { take_run(own, row, next, keys); });
+    if (wants_dq_) head.clear_rows(p_.dq, p_.dim, end, end_row, dq_.data);
+  }
+
+  void take_run(const Head<Real>& head, int64_t first, int64_t end, core::Span keys) const {
     if (wants_dq_)
       std::memset(dq_.data, 0,
                   core::ceil_div<int64_t>(end - first, kPanelRows) * dq_.pitch * sizeof(V));
@@ -73,7 +82,6 @@ class Backward {
     if (!wants_dq_) return;
     head.template for_each_panel<kPanelRows>(
         first, end, [&](const Panel& panel, int index) { store_dq(head, panel, index); });
-    head.clear_rows(p_.dq, p_.dim, end, end_row, dq_.data);
   }
 
   void add(const Patch<Real>& patch, int index, Left<Real> k_transposed) const {
@@ -84,15 +92,26 @@ class Backward {
       add_product(k_transposed, as_right(tile_.ds, keys, panel.vectors, ds_),
                   {p_.dim, keys, panel.vectors}, tile_.lanes(dq_[index]));
     }
-    const int64_t key = patch.keys.begin - task_.first_row, row = int64_t{index} * kPanelRows;
-    if (of_keys_ && p_.dk.present) {
-      add_product(as_left(tile_.ds, keys, panel.rows), tile_.q_rows.from(row),
-                  {keys, panel.rows, dim_vectors_}, dk_.from(key));
-    }
+    const int64_t row = int64_t{index} * kPanelRows;
+    if (of_keys_ && p_.dk.present) add_to_keys(patch, tile_.ds, tile_.q_rows.from(row), dk_);
     if (of_keys_ && p_.dv.present) {
       tile_.scoring.drop(patch, tile_.weights);
-      add_product(as_left(tile_.weights, keys, panel.rows), tile_.dout_rows.from(row),
-                  {keys, panel.rows, value_vectors_}, dv_.from(key));
+      add_to_keys(patch, tile_.weights, tile_.dout_rows.from(row), dv_);
+    }
+  }
+
+  /// sums += factors rows, where `factors` and `sums` have a row for each key.
+  void add_to_keys(const Patch<Real>& patch, Matrix<Real> factors, Matrix<Real> rows,
+                   Matrix<Real> sums) const {
+    const ProductSize size{patch.keys.size(), patch.panel.rows, sums.pitch};
+    const Left<Real> left = as_left(factors, size.rows, size.inner);
+    if (!patch.head.has_list())
+      return add_product(left, rows, size, sums.from(patch.keys.begin - task_.first_row));
+    std::memset(gathered_.data, 0, size.rows * gathered_.pitch * sizeof(V));
+    add_product(left, rows, size, gathered_);
+    for (int key = 0; key < size.rows; ++key) {
+      V* sum = sums[patch.position(key) - task_.first_row];
+      for (int64_t d = 0; d < size.vectors; ++d) sum[d] += gathered_[key][d];
     }
   }
 
@@ -125,8 +144,9 @@ class Backward {
   int64_t dim_vectors_, value_vectors_;
   ScoreGradients<Real> tile_;
   Matrix<Real> ds_;
-  Matrix<Real> dq_;       // a row for each panel
-  Matrix<Real> dk_, dv_;  // a row for each key of the task
+  Matrix<Real> dq_;        // a row for each panel
+  Matrix<Real> gathered_;  // a row for each key of a list's patch
+  Matrix<Real> dk_, dv_;   // a row for each key of the task
 };
 
 }  // namespace anyattn::cpu::ANYATTN_ISA

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "cpu/runs.h"
 #include "cpu/scoring.h"
 #include "cpu/tasks.h"
 
@@ -25,6 +26,7 @@ class Forward {
         task_(task),
         head_(p_, task.batch, task.kv_head),
         scoring_(p_, arena),
+        runs_(p_, arena),
         scale_(narrowed<Real>(p_.scale * head_.descale_in(p_.q_descales) *
                               head_.descale_in(p_.k_descales))),
         gain_(narrowed<Real>(p_.v_descale * head_.descale_in(p_.v_descales))),
@@ -32,7 +34,7 @@ class Forward {
         value_vectors_(vectors_for<Real>(p_.value_dim)) {
     const auto panels = core::ceil_div<int64_t>(task.end_row - task.first_row, kPanelRows);
     q_ = arena.matrix<Real>(panels, kPanelRows * dim_vectors_);
-    out_ = arena.zeros<Real>(panels, kPanelRows * value_vectors_);
+    out_ = arena.matrix<Real>(panels, kPanelRows * value_vectors_);
     states_ = arena.matrix<Real>(panels, core::ceil_div(sizeof(State), sizeof(V)));
     k_ = arena.spread_matrix<Real>(kBlockKeys + kSpareRows, p_.dim);
     v_ = arena.spread_matrix<Real>(kBlockKeys, p_.value_dim);
@@ -42,25 +44,15 @@ class Forward {
   }
 
   void run() const {
-    const int64_t first = task_.first_row,
-                  end = core::clamp(head_.live_rows(), first, task_.end_row);
-    const auto for_each_panel = [&](auto visit) {
-      head_.template for_each_panel<kPanelRows>(first, end, visit);
-    };
-
-    for_each_panel([&](const Panel& panel, int index) { start(panel, index); });
-    Block block;
-    scoring_.template for_each_patch<kPanelRows>(
-        head_, first, end, head_.seen_by_any(first, end),
-        [&](core::Span keys) { block = load(keys); },
-        [&](int index) { return &state(index).lanes; },
-        [&](const Patch<Real>& patch, int index, int place) {
-          attend(patch, index, block, place);
-        });
-    for_each_panel([&](const Panel& panel, int index) { finish(panel, index); });
-
+    const int64_t end = core::clamp(head_.live_rows(), task_.first_row, task_.end_row);
+    runs_.for_each(
+        head_, task_.first_row, end, {0, p_.keys},
+        [&](const Head<Real>& head, int64_t first, int64_t next) { mainloop(head, first, next); });
     head_.clear_rows(p_.out, p_.value_dim, end, task_.end_row, rows_[0]);
-    for (int64_t row = end; row < task_.end_row; ++row) store_lse(row, head_.sink_of(row));
+    for (int64_t row = end; row < task_.end_row; ++row) {
+      store_number(p_.lse, head_, row, head_.sink_of(row));
+      store_number(p_.row_max, head_, row, -kInfinity<Real>);
+    }
   }
 
  private:
@@ -82,19 +74,36 @@ class Forward {
     return {out_[index], kFewRows ? value_vectors_ : kPanelVectors};
   }
 
-  void start(const Panel& panel, int index) const {
+  void mainloop(const Head<Real>& head, int64_t first, int64_t end) const {
+    const auto for_each_panel = [&](auto visit) {
+      head.template for_each_panel<kPanelRows>(first, end, visit);
+    };
+    for_each_panel([&](const Panel& panel, int index) { start(head, panel, index); });
+    Block block;
+    scoring_.template for_each_patch<kPanelRows>(
+        head, first, end, head.seen_by_any(first, end),
+        [&](core::Span slots) { block = load(head, slots); },
+        [&](int index) { return &state(index).lanes; },
+        [&](const Patch<Real>& patch, int index, int place) {
+          attend(patch, index, block, place);
+        });
+    for_each_panel([&](const Panel& panel, int index) { finish(head, panel, index); });
+  }
+
+  void start(const Head<Real>& head, const Panel& panel, int index) const {
+    std::memset(out_[index], 0, out_.pitch * sizeof(V));
     state(index).softmax.reset();
     for (int i = 0; p_.sinks.present && i < panel.rows; ++i)
-      state(index).softmax.start_with(i, head_.sink_of(panel.first + i));
-    state(index).lanes.describe(p_, head_, panel);
-    head_.load_rows(p_.q, p_.dim, panel, kFewRows ? q(index) : rows_);
+      state(index).softmax.start_with(i, head.sink_of(panel.first + i));
+    state(index).lanes.describe(p_, head, panel);
+    head.load_rows(p_.q, p_.dim, panel, kFewRows ? q(index) : rows_);
     if (kFewRows) return;
     rows_to_lanes(rows_, p_.dim, panel, q(index));
     as_right(q(index), p_.dim, panel.vectors, q(index));
   }
 
-  [[nodiscard]] Block load(core::Span keys) const {
-    head_.load_block(keys, k_, v_);
+  [[nodiscard]] Block load(const Head<Real>& head, core::Span keys) const {
+    head.load_block(keys, k_, v_);
     if (kFewRows) return {};
     return {as_left(k_, keys.size(), p_.dim),
             transposed_as_left(v_, keys.size(), p_.value_dim, v_transposed_)};
@@ -148,7 +157,7 @@ class Forward {
     }
   }
 
-  void finish(const Panel& panel, int index) const {
+  void finish(const Head<Real>& head, const Panel& panel, int index) const {
     const OnlineSoftmax<Real>& softmax = state(index).softmax;
     if (!kFewRows) lanes_to_rows(out(index), p_.value_dim, panel, rows_);
     for (int i = 0; i < panel.rows; ++i) {
@@ -156,19 +165,22 @@ class Forward {
       const Real inverse = softmax.inverse(i);
       for (int64_t d = 0; d < value_vectors_; ++d)
         values[d] = inverse == 0 ? V{} : values[d] * inverse * gain_;
-      store_row<Real>(p_.out, head_.row(p_.out, panel.first + i), p_.value_dim, values);
-      if (p_.lse.present) store_lse(panel.first + i, softmax.lse(i));
+      store_row<Real>(p_.out, head.row(p_.out, panel.first + i), p_.value_dim, values);
+      if (p_.lse.present) store_number(p_.lse, head, panel.first + i, softmax.lse(i));
+      store_number(p_.row_max, head, panel.first + i, softmax.largest(i));
     }
   }
 
-  void store_lse(int64_t row, Real value) const {
-    if (p_.lse.present) *reinterpret_cast<Real*>(head_.row(p_.lse, row)) = value;
+  static void store_number(const core::Operand& tensor, const Head<Real>& head, int64_t row,
+                           Real value) {
+    if (tensor.present) *reinterpret_cast<Real*>(head.row(tensor, row)) = value;
   }
 
   const core::Problem& p_;
   const Task& task_;
   Head<Real> head_;
   Scoring<Real> scoring_;
+  Runs<Real> runs_;
   Real scale_, gain_;
   int64_t dim_vectors_, value_vectors_;
   Matrix<Real> q_, out_, states_;  // a row for each panel

@@ -2,6 +2,10 @@
 //
 // Its rows are the queries of all the query heads that read it, query by query. A panel is a few
 // vectors of rows, one to a lane. Keys come in blocks, each converted once for many panels.
+//
+// A slot numbers the keys that the head walks. It is the key's own position, unless the head has
+// taken a list of `indices`: then the slots are that list's keys, in rising order. So what a row
+// sees is a span of slots either way.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +15,7 @@
 #include "cpu/factors.h"
 #include "cpu/rows.h"
 #include "cpu/softmax.h"
+#include "cpu/sorted_lists.h"
 #include "cpu/thread_pool.h"
 
 namespace anyattn::cpu::ANYATTN_ISA {
@@ -45,6 +50,29 @@ class Head {
     return head;
   }
 
+  /// Walks from now on the keys that a row's list names, of those in `keys`. `entries` has room for
+  /// a list, and must last. Returns the end of the rows that share the list.
+  int64_t take_list(int64_t row, core::Span keys, int32_t* entries) {
+    const int64_t block = query_of(row) / p_.lists.query_block;
+    has_list_ = true, entries_ = entries;
+    entry_count_ =
+        sort_list(p_, batch_, sequence_.rows.first + block, first_head_ / p_.lists.heads.value(),
+                  keys & sequence_.band.columns(), entries);
+    return (block + 1) * p_.lists.query_block.value() * group_;
+  }
+
+  [[nodiscard]] bool has_list() const { return has_list_; }
+
+  [[nodiscard]] ANYATTN_INLINE int32_t key_in(int32_t slot) const {
+    if (!has_list_) return slot;
+    const core::Divisor& size = p_.lists.key_block;
+    return static_cast<int32_t>(entries_[slot / size] * size.value() + slot % size);
+  }
+
+  [[nodiscard]] core::Span slots_of(core::Span keys) const {
+    return has_list_ ? core::Span{slots_before(keys.begin), slots_before(keys.end)} : keys;
+  }
+
   [[nodiscard]] core::Batch batch() const { return batch_; }
   [[nodiscard]] int64_t q_offset() const { return sequence_.shift; }
   [[nodiscard]] int64_t rows() const { return sequence_.rows.size * group_; }
@@ -55,11 +83,12 @@ class Head {
   [[nodiscard]] int32_t query_of(int64_t row) const { return static_cast<int32_t>(row / group_); }
   [[nodiscard]] int64_t head_of(int64_t row) const { return first_head_ + row % group_; }
 
-  /// The keys that a row may see. A mask or a bias can hide more.
+  /// The slots that a row may see. A mask or a bias can hide more.
   [[nodiscard]] core::Span seen_by(int64_t row) const {
     const int32_t query = query_of(row);
     const core::Span keys = sequence_.band.seen_by(query) & sequence_.chunks.seen_by(query);
-    return p_.has_key_range() ? keys & p_.key_range(batch_, sequence_.rows.first + query) : keys;
+    return slots_of(p_.has_key_range() ? keys & p_.key_range(batch_, sequence_.rows.first + query)
+                                       : keys);
   }
 
   /// The keys that the columns of `draft_mask` stand for. They may start before key 0.
@@ -117,18 +146,19 @@ class Head {
   /// Blocks end on multiples of their size, so that a row's sums do not depend on its tile.
   /// With `batch_invariant` they count from the end of the left padding.
   template <class Visit>
-  ANYATTN_INLINE void for_each_block(core::Span keys, Visit visit) const {
-    const int32_t origin = p_.batch_invariant ? sequence_.band.columns().begin : 0;
-    for (core::Span block{keys.begin, keys.begin}; block.end < keys.end && !is_abandoned();) {
+  ANYATTN_INLINE void for_each_block(core::Span slots, Visit visit) const {
+    const int32_t origin = p_.batch_invariant ? slots_of(sequence_.band.columns()).begin : 0;
+    for (core::Span block{slots.begin, slots.begin}; block.end < slots.end && !is_abandoned();) {
       block.begin = block.end;
-      block.end += lesser(kBlockKeys - (block.begin - origin) % kBlockKeys, keys.end - block.begin);
+      block.end +=
+          lesser(kBlockKeys - (block.begin - origin) % kBlockKeys, slots.end - block.begin);
       visit(block);
     }
   }
 
-  void load_block(core::Span keys, Matrix<Real> k, Matrix<Real> v) const {
-    load_keys(p_.k, p_.dim, keys, k);
-    load_keys(p_.v, p_.value_dim, keys, v);
+  void load_block(core::Span slots, Matrix<Real> k, Matrix<Real> v) const {
+    load_keys(p_.k, p_.dim, slots, k);
+    load_keys(p_.v, p_.value_dim, slots, v);
   }
 
   /// Fills the panel's last vector up by repeating its last row.
@@ -155,12 +185,21 @@ class Head {
   }
 
  private:
-  void load_keys(const core::Operand& tensor, int32_t columns, core::Span keys,
+  [[nodiscard]] int32_t slots_before(int32_t key) const {
+    if (key <= 0) return 0;
+    const core::Divisor& size = p_.lists.key_block;
+    const auto entry = static_cast<int32_t>(key / size);
+    const int32_t before = entries_before(entries_, entry_count_, entry);
+    const bool is_listed = before < entry_count_ && entries_[before] == entry;
+    return static_cast<int32_t>(before * size.value() + (is_listed ? key % size : 0));
+  }
+
+  void load_keys(const core::Operand& tensor, int32_t columns, core::Span slots,
                  Matrix<Real> to) const {
-    for (int j = keys.begin; j < keys.end; ++j) {
-      prefetch_row(tensor, key(tensor, j + lesser(kRowsAhead, sequence_.columns.size - 1 - j)),
-                   columns);
-      load_row<Real>(tensor, key(tensor, j), columns, to[j - keys.begin]);
+    const int32_t last = (has_list_ ? slots.end : sequence_.columns.size) - 1;
+    for (int j = slots.begin; j < slots.end; ++j) {
+      prefetch_row(tensor, key(tensor, key_in(j + lesser(kRowsAhead, last - j))), columns);
+      load_row<Real>(tensor, key(tensor, key_in(j)), columns, to[j - slots.begin]);
     }
   }
 
@@ -168,6 +207,9 @@ class Head {
   core::Batch batch_;
   int64_t kv_head_, group_, first_head_;
   core::Sequence sequence_;
+  bool has_list_ = false;
+  const int32_t* entries_ = nullptr;
+  int32_t entry_count_ = 0;
 };
 
 /// From a row for each of a panel's rows, to a lane for each.

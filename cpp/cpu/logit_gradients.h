@@ -37,24 +37,25 @@ class BiasGradient {
           lesser<int64_t>(head.live_rows(), sums_queries_ ? p_.queries : task_.queries.end);
       for (int64_t row = task_.queries.begin; row < end && !is_abandoned();
            row += task_.tile.queries) {
-        tile_.mainloop(head, row, lesser(row + task_.tile.queries, end), keys,
-                       [&](const Patch<Real>& patch, int index, Left<Real>) { add(patch, index); });
+        const auto use = [&](const Patch<Real>& patch, int, Left<Real>) { add(patch, row); };
+        tile_.runs.for_each(head, row, lesser(row + task_.tile.queries, end), keys,
+                            [&](const Head<Real>& own, int64_t first, int64_t next) {
+                              tile_.mainloop(own, first, next, keys, use);
+                            });
       }
     }
     sums_queries_ ? store_sum_of_rows() : store_rows();
   }
 
  private:
-  void add(const Patch<Real>& patch, int index) const {
-    V lanes{};
-    for (int lane = 0; lane < kLanes<Real>; ++lane) lanes[lane] = static_cast<Real>(lane);
+  /// `first_row` is the tile's.
+  void add(const Patch<Real>& patch, int64_t first_row) const {
+    const int rows = patch.panel.rows;
     for (int key = 0; key < patch.keys.size(); ++key) {
-      V* sums =
-          sums_[sums_keys_ ? 0 : patch.keys.begin + key - task_.keys.begin] + index * kPatchVectors;
-      for (int v = 0; v < patch.panel.vectors; ++v) {  // but not the lanes that repeat the last row
-        sums[v] +=
-            lanes < static_cast<Real>(patch.panel.rows - v * kLanes<Real>) ? tile_.ds[key][v] : V{};
-      }
+      V* of_key = sums_[sums_keys_ ? 0 : patch.position(key) - task_.keys.begin];
+      Real* sums = reinterpret_cast<Real*>(of_key) + (patch.panel.first - first_row);
+      const auto* ds = reinterpret_cast<const Real*>(tile_.ds[key]);
+      for (int i = 0; i < rows; ++i) sums[i] += ds[i];
     }
   }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/families/cpu.h"
+#include "cpu/runs.h"
 #include "cpu/scoring.h"
 
 namespace anyattn::cpu::ANYATTN_ISA {
@@ -38,6 +39,7 @@ class ScoreGradients {
   /// With `transposes_k`, the mainloop also gives the factor that dQ needs.
   ScoreGradients(const core::Problem& problem, int64_t rows, bool transposes_k, Arena& arena)
       : scoring(problem, arena),
+        runs(problem, arena),
         q_rows(arena.spread_matrix<Real>(rows, problem.dim)),
         dout_rows(arena.spread_matrix<Real>(rows, problem.value_dim)),
         weights(arena.matrix<Real>(kBlockKeys, kPatchVectors)),
@@ -55,12 +57,12 @@ class ScoreGradients {
     spare_ = arena.matrix<Real>(1, vectors_for<Real>(p_.value_dim));
   }
 
-  /// Takes rows that are not padding over what they see of `keys`. For each patch it leaves P,
+  /// Takes one of `runs` over what its rows see of `keys`. For each patch it leaves P,
   /// before dropout, and dS, after the softcap, and calls use(patch, panel's index, patch's K^T).
   template <class Use>
   ANYATTN_INLINE void mainloop(const Head<Real>& head, int64_t first, int64_t end, core::Span keys,
                                Use use) const {
-    keys = keys & head.seen_by_any(first, end);
+    keys = head.slots_of(keys) & head.seen_by_any(first, end);
     if (keys.empty()) return;
     head.template for_each_panel<kPanelRows>(
         first, end, [&](const Panel& panel, int index) { start(head, panel, index); });
@@ -77,6 +79,7 @@ class ScoreGradients {
   ANYATTN_INLINE static Matrix<Real> lanes(V* data) { return {data, kPatchVectors}; }
 
   const Scoring<Real> scoring;
+  const Runs<Real> runs;
   const Matrix<Real> q_rows, dout_rows;  ///< The tile's rows, each panel a right factor
   const Matrix<Real> weights, ds;        ///< A row for each key of the patch
 

@@ -43,9 +43,14 @@ struct Patch {
   const Head<Real>& head;
   const Panel& panel;
   const Lanes<Real>& lanes;
-  core::Span keys;
-  bool ragged;  ///< Some lane's keys end, or start, within it
-  bool mixed;   ///< The mask has a False in it
+  core::Span keys;  ///< As slots
+  bool ragged;      ///< Some lane's keys end, or start, within it
+  bool mixed;       ///< The mask has a False in it
+
+  /// Where the patch's `key`-th key lies in its sequence.
+  [[nodiscard]] ANYATTN_INLINE int32_t position(int key) const {
+    return head.key_in(keys.begin + key);
+  }
 
   /// Replaces each vector x of the scores by f(x, key, v), with keys counted from the patch's
   /// first.
@@ -104,10 +109,10 @@ class Scoring {
       });
     }
     if (p_.alibi_slopes.present) {
-      const int64_t ahead =
-          patch.head.q_offset() + patch.head.query_of(patch.panel.first) - patch.keys.begin;
+      const int64_t first_query = patch.head.q_offset() + patch.head.query_of(patch.panel.first);
       patch.transform(scores, [&](V x, int key, int v) {
-        const V distance = static_cast<Real>(ahead - key) + patch.lanes.later[v];
+        const V distance =
+            static_cast<Real>(first_query - patch.position(key)) + patch.lanes.later[v];
         return x - patch.lanes.slopes[v] * greater(distance, -distance);
       });
     }
@@ -115,7 +120,7 @@ class Scoring {
     if (p_.draft_mask.present) {
       const core::Span drafts = patch.head.draft_keys();
       Patch<Real> part = patch;
-      part.keys = patch.keys & drafts;
+      part.keys = patch.keys & patch.head.slots_of(drafts);
       if (!part.keys.empty())
         hide(p_.draft_mask, drafts.begin, part, scores.from(part.keys.begin - patch.keys.begin));
     }
@@ -135,7 +140,7 @@ class Scoring {
     const auto gain = static_cast<Real>(p_.dropout.gain());
     patch.transform(values, [&](V x, int key, int v) {
       const auto product =
-          patch.lanes.query_words[v] * patch.lanes.key_words[v][patch.keys.begin + key];
+          patch.lanes.query_words[v] * patch.lanes.key_words[v][patch.position(key)];
       return __builtin_convertvector(product > threshold, Vector<IntegerLike<Real>>) ? x * gain
                                                                                      : V{};
     });
@@ -150,11 +155,16 @@ class Scoring {
     if (!p_.mask.present || keys.empty()) return patch;
     uint8_t most = 0, least = 1;
     for (int i = 0; i < panel.rows && (most == 0 || least != 0); ++i) {
-      const auto* row = reinterpret_cast<const uint8_t*>(start_of(p_.mask, 0, patch, i));
-      for (int key = 0; key < keys.size(); ++key) {
-        const uint8_t shows = row[key * p_.mask.strides.column];
-        most = greater(most, shows), least = lesser(least, shows);
-      }
+      const auto* row = reinterpret_cast<const uint8_t*>(head.row(p_.mask, panel.first + i));
+      const auto scan = [&](auto position) {
+        for (int slot = keys.begin; slot < keys.end; ++slot) {
+          const uint8_t shows = row[position(slot) * p_.mask.strides.column];
+          most = greater(most, shows), least = lesser(least, shows);
+        }
+      };
+      // Apart, so that the second is vectorised.
+      head.has_list() ? scan([&](int slot) { return head.key_in(slot); })
+                      : scan([](int slot) { return slot; });
     }
     if (most == 0) patch.keys = {};
     patch.mixed = least == 0;
@@ -162,10 +172,19 @@ class Scoring {
   }
 
   /// Here and below, `first_key` is the key that the tensor's first column stands for.
-  static const std::byte* start_of(const core::Operand& tensor, int32_t first_key,
-                                   const Patch<Real>& patch, int row) {
-    return patch.head.row(tensor, patch.panel.first + row) +
-           (patch.keys.begin - first_key) * tensor.strides.column * size_of(tensor.dtype);
+  static void load_columns(const core::Operand& tensor, int32_t first_key, const Patch<Real>& patch,
+                           int row, V* to) {
+    const std::byte* start = patch.head.row(tensor, patch.panel.first + row);
+    const auto address = [&](int key) {
+      return start +
+             (patch.position(key) - first_key) * tensor.strides.column * size_of(tensor.dtype);
+    };
+    const int keys = patch.keys.size();
+    if (patch.position(keys - 1) - patch.position(0) == keys - 1)
+      return load_row<Real>(tensor, address(0), keys, to);
+    to[(keys - 1) / kLanes<Real>] = V{};
+    for (int key = 0; key < keys; ++key)
+      to[key / kLanes<Real>][key % kLanes<Real>] = load_number<Real>(tensor, address(key));
   }
 
   void hide(const core::Operand& mask, int32_t first_key, const Patch<Real>& patch,
@@ -180,7 +199,7 @@ class Scoring {
     const int keys = patch.keys.size();
     for (int i = 0; i < panel.vectors * kLanes<Real>; ++i) {
       if (i < panel.rows) {
-        load_row<Real>(tensor, start_of(tensor, first_key, patch, i), keys, rows_[i]);
+        load_columns(tensor, first_key, patch, i, rows_[i]);
       } else {
         std::memcpy(rows_[i], rows_[i - 1], vectors_for<Real>(keys) * sizeof(V));
       }

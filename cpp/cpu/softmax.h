@@ -37,12 +37,14 @@ template <class Real>
 struct OnlineSoftmax {
   using V = Vector<Real>;
 
-  V top[kPatchVectors];
+  V peak[kPatchVectors];  ///< The largest score so far
+  V top[kPatchVectors];   ///< That, or the sink
   V sum[kPatchVectors];
   V correction[kPatchVectors];  ///< What the output so far must be multiplied by
 
   void reset() {
-    for (int v = 0; v < kPatchVectors; ++v) top[v] = splat(-kInfinity<Real>), sum[v] = V{};
+    for (int v = 0; v < kPatchVectors; ++v)
+      peak[v] = top[v] = splat(-kInfinity<Real>), sum[v] = V{};
   }
 
   /// Gives a query a first logit, whose value is zero.
@@ -54,12 +56,13 @@ struct OnlineSoftmax {
   /// Turns a block's scores into weights, in place.
   void advance(Matrix<Real> scores, int keys, int64_t vectors) {
     for (int v = 0; v < vectors; ++v) {
-      V even = top[v], odd = top[v];
+      V even = peak[v], odd = peak[v];
       for (int key = 0; key < keys; key += 2) {
         even = greater(even, scores[key][v]);
         odd = greater(odd, scores[lesser(key + 1, keys - 1)][v]);
       }
-      const V highest = greater(even, odd);
+      peak[v] = greater(even, odd);
+      const V highest = greater(top[v], peak[v]);
       const V reference = highest == -kInfinity<Real> ? V{} : highest;
       V added{};
       for (int key = 0; key < keys; ++key) {
@@ -75,6 +78,10 @@ struct OnlineSoftmax {
   [[nodiscard]] Real inverse(int query) const {
     const Real total = sum[query / kLanes<Real>][query % kLanes<Real>];
     return total == 0 ? 0 : 1 / total;
+  }
+
+  [[nodiscard]] Real largest(int query) const {
+    return peak[query / kLanes<Real>][query % kLanes<Real>];
   }
 
   [[nodiscard]] Real lse(int query) const {

@@ -12,10 +12,25 @@ namespace {
 
 using core::Side;
 
+/// With `indices`, each task of the key side reads every list, so there are only this many of them
+/// for each thread and head.
+constexpr int64_t kKeyTasksPerThread = 2;
+
 /// The scores of one head, near enough.
 double cost_of(const core::Problem& p, core::Batch at) {
   const core::Band band = p.sequence(Side::kQueries, at).band;
-  return static_cast<double>(band.rows().size()) * band.seen_by_any(band.rows()).size();
+  double keys = band.seen_by_any(band.rows()).size();
+  if (p.indices.present)
+    keys = std::min(keys, static_cast<double>(p.lists.length) * p.lists.key_block.value());
+  return band.rows().size() * keys;
+}
+
+Tile tile_of(const core::Launch& launch, Side side) {
+  const core::Grid& grid = launch.of(side);
+  if (side == Side::kQueries || !launch.problem.indices.present) return grid.tile;
+  const auto share =
+      core::ceil_div<int64_t>(launch.problem.keys, kKeyTasksPerThread * grid.workers);
+  return {grid.tile.queries, std::max(grid.tile.keys, static_cast<int>(share))};
 }
 
 /// Whether a task may take more than about a tenth of a second. Few rows cost as much as a vector
@@ -57,7 +72,7 @@ class WholeHeads {
 class TaskList {
  public:
   TaskList(const core::Launch& launch, Side side, const WholeHeads& whole)
-      : p_(launch.problem), side_(side), tile_(launch.of(side).tile), owners_(p_.owners(side)) {
+      : p_(launch.problem), side_(side), tile_(tile_of(launch, side)), owners_(p_.owners(side)) {
     const int64_t listed =
         p_.ragged() ? owners_.product() : std::min<int64_t>(owners_.product(), 1);
     for (int64_t i = 0; i < listed; ++i) {

@@ -42,6 +42,10 @@ ANYATTN_DEVICE T atomicMax(T* to, std::type_identity_t<T> x) {
   return amd::atomic_max(to, x);
 }
 template <class T>
+ANYATTN_DEVICE T atomicMin(T* to, std::type_identity_t<T> x) {
+  return amd::atomic_min(to, x);
+}
+template <class T>
 ANYATTN_DEVICE T atomicOr(T* to, std::type_identity_t<T> x) {
   return amd::atomic_or(to, x);
 }

@@ -90,6 +90,10 @@ ANYATTN_DEVICE T atomic_max(T* to, T x) {
   return __hip_atomic_fetch_max(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 template <class T>
+ANYATTN_DEVICE T atomic_min(T* to, T x) {
+  return __hip_atomic_fetch_min(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+template <class T>
 ANYATTN_DEVICE T atomic_or(T* to, T x) {
   return __hip_atomic_fetch_or(to, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }

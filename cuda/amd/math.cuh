@@ -68,6 +68,12 @@ ANYATTN_DEVICE uint32_t pack(float low, float high) {
 }
 
 template <class T>
+ANYATTN_DEVICE float2 unpack(uint32_t pair) {
+  const auto [low, high] = std::bit_cast<std::array<T, 2>>(pair);
+  return {static_cast<float>(low), static_cast<float>(high)};
+}
+
+template <class T>
 ANYATTN_DEVICE uint32_t widen(uint16_t two) {
   const auto [low, high] = std::bit_cast<std::array<fp8, 2>>(two);
   return pack<T>(low, high);

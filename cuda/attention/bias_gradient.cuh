@@ -11,9 +11,9 @@ namespace anyattn::attention {
 /// The query side's tile scheduler, for a kernel that may add to dbias. If the schedule is ordered,
 /// a tile index stands for a chain of tiles, its sources, that add to the same rows. An element of
 /// dbias then gets all its terms from one thread, in one order.
-template <int kRows>
-class OrderedTileScheduler : public TileScheduler<core::Side::kQueries, kRows> {
-  using Tiles = TileScheduler<core::Side::kQueries, kRows>;
+template <int kRows, class Worker = SingleCta<kRows>>
+class OrderedTileScheduler : public TileScheduler<core::Side::kQueries, kRows, Worker> {
+  using Tiles = TileScheduler<core::Side::kQueries, kRows, Worker>;
 
  public:
   explicit OrderedTileScheduler(const core::Launch& launch) : Tiles(launch) {

@@ -57,7 +57,7 @@ struct BiasGroup {
 /// them go through all their bias groups together, so their bias, and the sums of its gradient,
 /// stay in L2. If the schedule is ordered, a tile index stands for a run of one tile's bias groups.
 template <core::Side kSide, int kRows, int kSequences>
-class BiasGroupScheduler : public TileCounter {
+class BiasGroupScheduler : public TileCounter<> {
  public:
   struct Place {
     uint32_t tile, part;

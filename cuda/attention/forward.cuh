@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "attention/mask.cuh"
+#include "attention/row_max.cuh"
 #include "attention/softmax.cuh"
 #include "attention/work.cuh"
 
@@ -31,6 +32,17 @@ ANYATTN_DEVICE void scale_and_mask(tile::Accumulator<kKeys>& scores, const Work&
   };
   Mask<kKeys>::of_spans(Blocks<kKeys>{work.columns}.start_of(block), seen_by)
       .apply(scores, -INFINITY);
+}
+
+/// For `return_max`, once a block's scores are masked.
+template <int kKeys>
+ANYATTN_DEVICE void note_max(const tile::Accumulator<kKeys>& scores, const Work& work, int share,
+                             Scale scale, const core::Problem& p) {
+  if (!p.row_max.present) return;
+  const Span live = work.share(share, tile::kWarpRows) & work.band.rows();
+  raise_row_max(scores, tile::in_each_row(scale.log2), live.size(), [&](int row) {
+    return p.row_max.row_of<float>(work.batch(), work.first_row + live.begin + row, work.row_head);
+  });
 }
 
 /// Turns the sums of weighted values into out, and returns lse. Of the `rows`, only the first

@@ -110,12 +110,50 @@ struct PackedWork {
   bool is_only_tile;  ///< Of its KV head, so that no other work reads its keys
   bool resumes;       ///< Whether that holds the sum over earlier keys
   bool completes;     ///< Whether this work makes out and lse. Otherwise it writes there.
-  bool continues;     ///< Whether the same rows have another segment of keys
+  bool continues;     ///< Whether the tile index has another work
 
   ANYATTN_DEVICE core::Batch batch() const { return packed.batch; }
 
   /// One of the tile's rows. Those that are padding copy the last that is not.
   ANYATTN_DEVICE int live(int row) const { return min(row, live_rows - 1); }
 };
+
+ANYATTN_DEVICE void narrow_to_ranges(Span& keys, Span& clear, const PackedRows& packed,
+                                     Span queries, const core::Problem& p) {
+  Span any, all = clear;
+  queries = uniform(queries);
+#pragma unroll 1
+  for (int first = queries.begin; first < queries.end; first += isa::kLanes) {
+    const int query = min(first + isa::lane_index(), queries.end - 1);
+    const Span range = p.key_range(packed.batch, packed.first_token + query);
+    any = any | range, all = all & range;
+  }
+#pragma unroll 1
+  for (int step = 1; step < isa::kLanes; step *= 2) {
+    const auto theirs = [&](Span mine) {
+      return Span{isa::shuffle_xor(mine.begin, step), isa::shuffle_xor(mine.end, step)};
+    };
+    any = any | theirs(any), all = all & theirs(all);
+  }
+  keys = keys & uniform(any), clear = uniform(all);
+}
+
+/// The keys that any of a work's rows sees, and those that all do, whatever `mask` says.
+struct VisibleKeys {
+  Span any, all;
+};
+
+/// A whole warp asks, for a work that has live rows.
+ANYATTN_DEVICE VisibleKeys visible_keys(const PackedWork& work, const core::Problem& p) {
+  const Span queries{work.packed.query_of(0), work.packed.query_of(work.live_rows - 1) + 1};
+  Span keys = work.band.seen_by_any(queries), clear = work.band.seen_by_all(queries);
+  if (p.chunk != 0) {
+    const core::Chunks chunks = chunks_of(work.band, work.shift, p);
+    keys = keys & chunks.seen_by_any(queries), clear = clear & chunks.seen_by_all(queries);
+  }
+  if (p.draft_mask.present) clear.end = min(clear.end, work.band.columns().end - p.draft_keys);
+  if (p.has_key_range()) narrow_to_ranges(keys, clear, work.packed, queries, p);
+  return {keys, clear};
+}
 
 }  // namespace anyattn::attention

@@ -124,9 +124,9 @@ class OnlineSoftmax {
   /// Turns a block's scores into weights, and rescales `out` if a reference has to move. A loop
   /// that has no `start` before it says which block is the `first`. Otherwise `out`, and the
   /// second half of the weights, are untouched until `pause` has returned.
-  template <int kColumns, class Pause = NoPause>
-  ANYATTN_DEVICE void advance(Scores& scores, Weights& weights, tile::Accumulator<kColumns>& out,
-                              bool first = false, Pause pause = {}) {
+  template <class Output, class Pause = NoPause>
+  ANYATTN_DEVICE void advance(Scores& scores, Weights& weights, Output& out, bool first = false,
+                              Pause pause = {}) {
     tile::PerRow sums;
     if (!first) sums = exponentiate(scores, weights, pause);
     if (first || !isa::all_lanes(total_of(sums) < kLargestWeight)) [[unlikely]] {  // NaN fails too

@@ -13,7 +13,7 @@
 
 namespace anyattn::attention {
 
-template <int kRows, int kKeys>
+template <class Worker, int kKeys>
 class StreamK {
  public:
   static constexpr int kMostWarps = 12, kMostKnown = 4;
@@ -41,7 +41,8 @@ class StreamK {
         inner_(p.owners(core::Side::kQueries).inner),
         unit_rows_(shape_.unit_rows),
         kv_heads_(p.kv_heads),
-        members_(p.kv_heads * core::ceil_div<int64_t>(shape_.unit_rows, kRows)),
+        members_(p.kv_heads *
+                 core::ceil_div<int64_t>(shape_.unit_rows, launch.schedule.queries.tile.queries)),
         shares_(shape_.shares) {}
 
   ANYATTN_DEVICE bool is_used() const { return shape_.shares != 0; }
@@ -108,7 +109,8 @@ class StreamK {
         state.owner = owner + 1, state.start = start + load.units * load.length;
       state.from = unit < load.units ? at + load.length : from;
       __syncwarp();
-      const int first_row = unit * shape_.unit_rows + blockIdx.x % members_ / kv_heads_ * kRows;
+      const int first_row =
+          unit * shape_.unit_rows + Worker::index() % members_ / kv_heads_ * Worker::rows();
       if (isa::uniform(unit >= load.units || at >= end || first_row >= rows_of(state.sequence)))
         continue;
       place(state, first_row, at, load.blocks);
@@ -134,8 +136,8 @@ class StreamK {
   ANYATTN_DEVICE int rows_of(const core::SplitSequence& sequence) const {
     return sequence.tokens * group_;
   }
-  ANYATTN_DEVICE uint32_t share_index() const { return blockIdx.x / members_; }
-  ANYATTN_DEVICE bool leads() const { return blockIdx.x % members_ == 0; }
+  ANYATTN_DEVICE uint32_t share_index() const { return Worker::index() / members_; }
+  ANYATTN_DEVICE bool leads() const { return Worker::index() % members_ == 0 && Worker::leads(); }
 
   ANYATTN_DEVICE core::SplitUnit& split_unit() const {
     return isa::in_global(split_units_)[share_index()];
@@ -159,7 +161,7 @@ class StreamK {
     state.sequence.splits = splits;
     state.sequence.partials =
         ((2 * first + 1) * shape_.unit_rows - unit_row * splits) * kv_heads_.value();
-    state.place = {.kv_head = blockIdx.x % kv_heads_,
+    state.place = {.kv_head = Worker::index() % kv_heads_,
                    .first_row = first_row,
                    .split = share_index() - first,
                    .portion = {max(begin, at) - at, begin + share - at, blocks}};

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/work.cuh"
+#include "attention/worker.cuh"
 #include "core/families/dense.h"
 
 namespace anyattn::attention {
@@ -17,14 +18,15 @@ ANYATTN_DEVICE Span fair_share(uint32_t part, uint32_t parts, uint32_t count) {
 
 /// A CTA's first tile index is its own index. In a persistent grid it takes further ones from a
 /// counter.
+template <class Worker = SingleCta<0>>
 class TileCounter {
  public:
   TileCounter(const core::Launch& launch, core::Side side)
       : header_(launch.of(side).dynamic ? launch.at(launch.schedule.scheduler) : nullptr) {}
 
-  ANYATTN_DEVICE uint32_t first() const { return blockIdx.x; }
+  ANYATTN_DEVICE uint32_t first() const { return Worker::index(); }
   ANYATTN_DEVICE uint32_t next() const {
-    return header_ != nullptr ? gridDim.x + atomicAdd(&header_->taken, 1) : UINT32_MAX;
+    return header_ != nullptr ? Worker::count() + atomicAdd(&header_->taken, 1) : UINT32_MAX;
   }
 
  protected:
@@ -34,8 +36,9 @@ class TileCounter {
 /// Heads go in groups whose columns fit in L2. Within a group the longest tiles go first, so the
 /// grid ends on short ones. A varlen side's sequences go one by one, in the order of the table that
 /// `support::prepare_scheduler` makes. The planner keeps the number of tiles under 2^31.
-template <core::Side kSide, int kRows>
-class TileScheduler : public TileCounter {
+template <core::Side kSide, int kRows, class Worker = SingleCta<kRows>>
+class TileScheduler : public TileCounter<Worker> {
+  using TileCounter<Worker>::header_;
   static constexpr bool kOfKeys = kSide == core::Side::kKeys;
   static constexpr uint32_t kTilesToBalance = 2;  // for each CTA
 
@@ -47,7 +50,7 @@ class TileScheduler : public TileCounter {
     uint32_t tile;
   };
 
-  explicit TileScheduler(const core::Launch& launch) : TileCounter(launch, kSide) {
+  explicit TileScheduler(const core::Launch& launch) : TileCounter<Worker>(launch, kSide) {
     const core::Problem& p = launch.problem;
     const auto schedule = launch.own<core::DenseSchedule>().of(kSide);
     const bool limited_right = p.window.right != core::WindowBounds::kUnlimited;

@@ -17,6 +17,7 @@ class AccumAddition {
   /// Only the first `count` fragments are added, which may be none.
   ANYATTN_DEVICE AccumAddition(AccumFragment* to, int count, AccumFragment* staged)
       : to_(to), staged_(staged), count_(count) {
+    if (kStaged == 0) return;
     ptx::wait_for_tma_stores();
     __syncwarp();
   }

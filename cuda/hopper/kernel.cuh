@@ -3,14 +3,18 @@
 // loaders, waiting on mbarriers, slow the math warps down, so only small pages have them.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <string_view>
 #include <type_traits>
 
 #include "attention/policy.cuh"
 #include "attention/tile_scheduler.cuh"
 #include "core/plan/kernel.h"
+#include "hopper/pair.cuh"
 #include "hopper/scheduler.cuh"
 #include "runtime/launch.cuh"
+#include "support/passes.h"
 #include "support/tile_scheduler.h"
 #include "tile/ring.cuh"
 #include "tile/warpgroup.cuh"
@@ -76,17 +80,28 @@ __global__ void __launch_bounds__(Config::Registers::kThreads, 1)
     ptx::expose_to_async_units();
   }
   if (threadIdx.x / ptx::kLanes == Config::kMathWarps) ptx::prefetch_argument(p);
-  __syncthreads();
-  ptx::await_earlier_kernels();
+  if constexpr (requires { &Config::prefetch; }) {
+    if (threadIdx.x / ptx::kLanes == 1) Config::prefetch(p);
+  }
+  constexpr bool kPairs = kHasRelay<typename Config::Shared>;
+  kPairs ? ptx::cluster_sync() : __syncthreads();
+  if constexpr (requires { &Config::admits_later; }) {
+    ptx::wait_for_earlier_kernels();
+    if (!Config::admits_later(p)) ptx::admit_next_kernel();
+  } else {
+    ptx::await_earlier_kernels();
+  }
 
   const int warp = ptx::warp_index();
   if (warp >= Config::kMathWarps) {
     ptx::shrink_registers<Config::Registers::kLoader>();
     produce<Config>(p, shared, warp - Config::kMathWarps);
   } else {
-    ptx::grow_registers<Config::Registers::kMath>();
+    if constexpr (requires { Config::Registers::kMath; })  // or else each role takes its own
+      ptx::grow_registers<Config::Registers::kMath>();
     Config::compute(p, shared, warp);
   }
+  if (kPairs) ptx::cluster_meet();  // the other CTA may yet arrive on this one's barriers
 }
 
 /// The launch's device must be current.
@@ -94,12 +109,14 @@ template <class Config>
 void launch_grid(const core::Launch& launch, const typename Config::Params& params) {
   constexpr size_t kSharedBytes = sizeof(typename Config::Shared);
   static_assert(kSharedBytes <= core::kHopperSharedBytes);
+  const core::Grid& grid = launch.of(Config::kSide);
   runtime::launch<attention_kernel<Config>>({.device = launch.device,
                                              .stream = launch.context.stream,
-                                             .ctas = launch.of(Config::kSide).workers,
+                                             .ctas = grid.workers * grid.cluster,
                                              .threads = Config::Registers::kThreads,
                                              .shared_bytes = kSharedBytes,
-                                             .early = true},
+                                             .early = true,
+                                             .cluster = grid.cluster},
                                             params);
 }
 
@@ -123,6 +140,14 @@ constexpr core::Kernel table_row(std::string_view name) {
           .tile = {Config::kRows, Config::kColumns},
           .row_step = tile::kGroupRows,
           .shared_bytes = sizeof(typename Config::Shared)};
+}
+
+/// The whole row of a backward pass's kernels.
+template <class First, class... Others>
+constexpr core::Kernel backward_row(std::string_view name) {
+  core::Kernel row = support::backward_row<First, Others...>(table_row<First>(name));
+  row.shared_bytes = std::max({sizeof(typename First::Shared), sizeof(typename Others::Shared)...});
+  return row;
 }
 
 }  // namespace anyattn::hopper

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "attention/work.cuh"
+#include "hopper/pair.cuh"
 #include "tile/ring.cuh"
 
 namespace anyattn::hopper {
@@ -17,24 +18,24 @@ inline constexpr int kWorkStages = 4;
 /// The loader's request for the next work. It is made late, for balance.
 class Request {
  public:
-  /// A scheduler whose works are fixed beforehand runs ahead, and wants none.
-  ANYATTN_DEVICE explicit Request(bool wanted = true) : made_(!wanted) {}
+  static constexpr int kBlocksAhead = 2;
+
+  ANYATTN_DEVICE static void make() { ptx::barrier_arrive(kBarrier, kThreads); }
 
   /// Blocks are loaded from last to first.
   ANYATTN_DEVICE void make_near_end(int block) {
     if (made_ || block > kBlocksAhead) return;
-    ptx::barrier_arrive(kBarrier, kThreads);
+    make();
     made_ = true;
   }
 
   ANYATTN_DEVICE static void wait() { ptx::barrier_sync(kBarrier, kThreads); }
 
  private:
-  static constexpr int kBlocksAhead = 2;
   static constexpr int kBarrier = 15;               // PingPong has the first few
   static constexpr int kThreads = 2 * ptx::kLanes;  // a barrier counts whole warps
 
-  bool made_;
+  bool made_ = false;
 };
 
 /// The scheduler thread. A work's columns start on a multiple of `kAlignment`.
@@ -45,7 +46,7 @@ ANYATTN_DEVICE void schedule_tiles(const typename Config::Params& p,
   constexpr int kMostHeads = Policy::kGeneral ? 1 : INT32_MAX;  // in a work
   tile::Ring works(shared.work, shared.work_barriers);
   for (uint32_t tile_index = p.scheduler.first(); p.scheduler.has(tile_index, p.problem);
-       tile_index = p.scheduler.next()) {
+       tile_index = draw_index<true>(shared, true, [&] { return p.scheduler.next(); })) {
     const auto place = p.scheduler.locate(tile_index, p.problem);
     core::Span sources = p.scheduler.sources(place);
     do {
@@ -70,6 +71,24 @@ ANYATTN_DEVICE void load_each_work(Shared& shared, Load load) {
     Request request;
     if (!works.front().columns.empty()) load(works.front(), request);
     request.make_near_end(0);
+  }
+}
+
+/// The loader of a backward kernel calls load(coordinates, whether first) for each of a work's
+/// steps. Blocks go from last to first, and each block through all its heads, so that the tiles in
+/// flight read the same columns at about the same time.
+template <class Config, class Load>
+ANYATTN_DEVICE void for_each_step(const typename Config::Work& work, Request& request,
+                                  const core::Problem& p, Load load) {
+  const attention::Blocks<Config::kColumns> blocks{work.columns};
+  bool first = true;
+#pragma unroll 1
+  for (int block = blocks.count() - 1; block >= 0;
+       block -= 1 + Config::Policy::gap_below(block, work, p)) {
+    request.make_near_end(block);
+#pragma unroll 1
+    for (int head = work.column_heads.begin; head < work.column_heads.end; ++head, first = false)
+      load(work.coord_of_columns(blocks.start_of(block), head), first);
   }
 }
 

@@ -101,6 +101,7 @@ struct KernelConfig : Results {
   using Results::kOfKeys, Results::kNeedsDs, Results::kValues, Results::kAddsDq, Results::kSide;
   static constexpr bool kForward = std::is_base_of_v<Attending, Results>;
   static constexpr bool kDecodes = std::is_base_of_v<Decoding, Results>;
+  static constexpr bool kSparse = false;  ///< See SplitKv
   static constexpr bool kGeneral = kScoring == attention::kGeneral;
   static constexpr Buffering kBuffering = kShape.buffering;
   static constexpr int kAhead = kShape.ahead;
@@ -120,7 +121,6 @@ struct KernelConfig : Results {
   static constexpr attention::AccumOrder kAccumOrder = attention::AccumOrder::kByValue;
   static_assert(!kGeneral || (kMTiles == 1 && kWarpsN == 1));
   static_assert(kAhead == 1 || kDecodes);
-  static_assert(kWarpsN == 1 || kAddsDq || kDecodes);
 
   using Bias = std::conditional_t<kAddsDq, attention::NoBias, BiasFor<T, kSide, kColumns>>;
   using Terms = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "attention/key_list.cuh"
 #include "portable/config.cuh"
 #include "tile/copying.cuh"
 
@@ -77,14 +78,15 @@ class Copies {
   }
   ANYATTN_DEVICE void copy_columns(auto& to, Part part, int block, int first = 0) const {
     if constexpr (Config::kTakesPages) {
-      if (p_.problem.page_table.present) return gather(to, part, start_of(block), first);
+      if (Config::kSparse || p_.problem.page_table.present)
+        return gather(to, part, start_of(block), first);
     }
     copy(to, part, !Config::kOfKeys, columns_as<typename Config::Stored>(part), start_of(block),
          seen(), first);
   }
 
-  /// A decoding CTA has too few warps to hide the wait for the page table. So `look_up` asks for a
-  /// block's entries a block before `copy_columns` uses them.
+  /// A decoding CTA has too few warps to hide the wait for the page table, or a list. So `look_up`
+  /// asks for a block's entries a block before `copy_columns` uses them.
   static constexpr bool kLooksAhead = Config::kDecodes && Config::kRows == tile::kWarpRows &&
                                       Config::kBuffering < Buffering::kSliced &&
                                       Config::kDim <= 256;
@@ -92,6 +94,14 @@ class Copies {
   template <class Columns>
   ANYATTN_DEVICE void look_up(int block) {
     const core::Problem& p = p_.problem;
+    if constexpr (Config::kSparse) {
+      const uint32_t place =
+          start_of(max(block, 0)) +
+          tile::gathered_row<Config::kThreads, Columns>({0, Config::kColumns}, thread());
+      const auto [low, high] = job_.work.list.entry(place / p.lists.key_block, p);
+      entry_[0] = low, entry_[1] = high;
+      return;
+    }
     if (!p.page_table.present || block < 0) return;
     const int start = start_of(block);
     const uint32_t key = start + tile::gathered_row<Config::kThreads, Columns>(
@@ -156,8 +166,17 @@ class Copies {
 
   ANYATTN_DEVICE void gather(auto& to, Part part, int start, int first) const {
     const core::Operand& cache = attention::tensor_of(p_.problem, true, part);
-    const auto offset_of = [&](int row) {
+    const auto offset_of = [&](int row) -> int64_t {
       const core::Problem& p = p_.problem;
+      if constexpr (Config::kSparse) {
+        const attention::KeyList::Entry ahead{static_cast<uint32_t>(entry_[0]),
+                                              static_cast<uint32_t>(entry_[1])};
+        const int key =
+            kLooksAhead ? ahead.key_at(start + row, p) : job_.work.list.key_at(start + row, p);
+        if (!seen().contains(key)) return tile::kNoRow;
+        return p.page_table.present ? p.paged_offset(cache, job_.work.batch(), key)
+                                    : key * cache.strides.token;
+      }
       if constexpr (!kLooksAhead) return p.paged_offset(cache, job_.work.batch(), start + row);
       const int64_t entry = p.page_table.dtype == core::DType::kInt64
                                 ? int64_t{entry_[1]} << 32 | static_cast<uint32_t>(entry_[0])
@@ -175,8 +194,10 @@ class Copies {
       }
       return columns_as<Stored>(part)[at];
     };
-    tile::start_gather<Config::kThreads>(
-        to, columns_as<Stored>(part) + first, offset_of, {seen().begin - start, seen().end - start},
+    const Span rows = Config::kSparse ? Span{0, Config::kColumns}
+                                      : Span{seen().begin - start, seen().end - start};
+    tile::start_gather<Config::kThreads, Config::kSparse>(
+        to, columns_as<Stored>(part) + first, offset_of, rows,
         attention::width_of(p_.problem, part) - first, p_.vectorized.parts[part], read, thread());
   }
 
@@ -186,9 +207,8 @@ class Copies {
 
 /// Both of a block's tensors come together, and stay while all its products use them. If they come
 /// as float8, the products use a widened copy.
-template <class Config>
-class WholeLoader : Copies<Config> {
-  using Base = Copies<Config>;
+template <class Config, class Base>
+class WholeLoader : Base {
   static constexpr int kStages = Config::kBuffering == Buffering::kDouble ? 1 + Config::kAhead : 1;
   static constexpr bool kWidens = !std::is_same_v<typename Config::Stored, typename Config::T>;
 
@@ -301,9 +321,8 @@ class WholeLoader : Copies<Config> {
 
 /// Slices alternate between two slots, each fetched while the one before is multiplied: those of S,
 /// those of dP, and those of the kernel's one result. With one slice, the slots hold K and V.
-template <class Config>
-class SlicedLoader : Copies<Config> {
-  using Base = Copies<Config>;
+template <class Config, class Base>
+class SlicedLoader : Base {
   static constexpr int kSlice = Config::kSlice;
   static constexpr bool kHoldsRows = Config::kBuffering == Buffering::kSliced;
   static constexpr Part kSummed = Config::kNeedsDs ? kQk : kVDo;
@@ -414,8 +433,9 @@ class SlicedLoader : Copies<Config> {
   int filling_ = 0;
 };
 
-template <class Config>
-using LoaderFor = std::conditional_t<Config::kBuffering >= Buffering::kSliced, SlicedLoader<Config>,
-                                     WholeLoader<Config>>;
+/// `Base` makes the copies.
+template <class Config, class Base = Copies<Config>>
+using LoaderFor = std::conditional_t<Config::kBuffering >= Buffering::kSliced,
+                                     SlicedLoader<Config, Base>, WholeLoader<Config, Base>>;
 
 }  // namespace anyattn::portable

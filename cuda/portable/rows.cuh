@@ -13,6 +13,6 @@ using enum Buffering;
 using enum Scoring;
 using S = Shape;
 
-inline constexpr int kWidestKeys = core::kWidestForwardKeys;
+inline constexpr int kWidestKeys = core::kWidestGpuKeys;
 
 }  // namespace anyattn::portable

@@ -24,4 +24,16 @@ ANYATTN_DEVICE void tma_load(void* to, const CUtensorMap& tensor, const int32_t 
       : "memory");
 }
 
+/// The same, to the same place in both CTAs of a cluster, whose own `landed` are credited.
+ANYATTN_DEVICE void tma_load_to_pair(void* to, const CUtensorMap& tensor, const int32_t (&at)[4],
+                                     Mbarrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+          shared_address(to)),
+      "l"(&tensor), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      "r"(shared_address(&landed.word)), "h"(uint16_t{0b11}), "l"(policy)
+      : "memory");
+}
+
 }  // namespace anyattn::ptx

@@ -17,7 +17,14 @@ ANYATTN_DEVICE void await_earlier_kernels() {
 #endif
 }
 
-/// Lets the next kernel start at once, for one so small that it is not worth a gap of its own.
+/// The same, but the next kernel starts only when each CTA has admitted it, or ended.
+ANYATTN_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel start. One that is not worth a gap of its own does so at once.
 ANYATTN_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -19,6 +19,7 @@ struct Grid {
   int layers = 1;           ///< Copies of the grid, along y
   /// Whether it may start while the stream's last kernel runs. It must await_earlier_kernels.
   bool early = false;
+  int cluster = 1;  ///< In CTAs. Only Hopper's kernels may have more.
 };
 
 #ifdef ANYATTN_WITH_HIP
@@ -47,14 +48,22 @@ void launch(const Grid& grid, const Arguments&... arguments) {
     if (code.ptxVersion >= 90) awaits |= bit;  // older code lacks the instruction, on any card
     prepared |= bit;
   }
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (grid.early && (awaits & bit) != 0) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.ctas, grid.layers),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = static_cast<Stream>(grid.stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = grid.early && (awaits & bit) != 0 ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 #endif

@@ -6,6 +6,7 @@
 #include "support/lse_delta.cuh"
 #include "support/merge.cuh"
 #include "support/prepare_masks.cuh"
+#include "support/row_max.cuh"
 #include "support/sinks.cuh"
 #include "support/split_schedule.cuh"
 #include "support/tile_scheduler.cuh"

@@ -10,6 +10,7 @@
 #include "support/copy.h"
 #include "support/lse_delta.h"
 #include "support/prepare_masks.h"
+#include "support/row_max.h"
 #include "support/sinks.h"
 
 namespace anyattn::support {
@@ -17,6 +18,7 @@ namespace anyattn::support {
 template <class Config>
 void launch_forward(const core::Launch& launch) {
   const runtime::OnDevice current(launch.device);
+  clear_row_max(launch);
   prepare_masks(launch);
   Config::launch(launch);
 }

@@ -39,10 +39,13 @@ ANYATTN_DEVICE int gathered_row(core::Span rows, uint32_t thread) {
   return core::clamp(row, rows.begin, rows.end - 1);
 }
 
+/// The offset of a row that is not to be read.
+inline constexpr int64_t kNoRow = INT64_MIN;
+
 /// Starts copying rows that lie `offset_of(row)` from `first`, which is asked once a warp for each.
 /// Unless they are `vectorized`, aligned and whole, they are copied at once, and each element is
-/// read(its row's offset, column).
-template <int kThreads, class Tile, class OffsetOf, class Read>
+/// read(its row's offset, column). With `kGaps`, any offset may be kNoRow.
+template <int kThreads, bool kGaps = false, class Tile, class OffsetOf, class Read>
 ANYATTN_DEVICE void start_gather(Tile& to, const typename Tile::T* first, OffsetOf offset_of,
                                  core::Span rows, int columns, bool vectorized, Read read,
                                  uint32_t thread) {
@@ -61,8 +64,9 @@ ANYATTN_DEVICE void start_gather(Tile& to, const typename Tile::T* first, Offset
     const auto cursor = to.cursor(row, column);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const T* from = first + offset_at(step) + column;
-      const bool exists = rows.contains(row + step * kDown);
+      const int64_t offset = offset_at(step);
+      const bool exists = kGaps ? offset != kNoRow : rows.contains(row + step * kDown);
+      const T* from = first + (kGaps && !exists ? 0 : offset) + column;
 #pragma unroll
       for (int across = 0; across < Tile::kColumns; across += Tile::kPanelColumns) {
         isa::copy_16(cursor.at(step * kDown, across), from + across,
@@ -74,7 +78,7 @@ ANYATTN_DEVICE void start_gather(Tile& to, const typename Tile::T* first, Offset
 #pragma unroll 1
   for (int step = 0; step < kSteps; ++step) {
     const int64_t offset = offset_at(step);
-    const int count = rows.contains(row + step * kDown) ? columns : 0;
+    const int count = (kGaps ? offset != kNoRow : rows.contains(row + step * kDown)) ? columns : 0;
 #pragma unroll 1
     for (int i = place; i < Tile::kColumns; i += kAcross)
       to.at(row + step * kDown, i) = i < count ? read(offset, i) : T{};

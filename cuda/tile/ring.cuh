@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "ptx/cluster.cuh"
 #include "ptx/mbarrier.cuh"
 #include "tile/mapped.h"
 
@@ -124,11 +125,21 @@ class Ring {
     advance();
   }
 
+  /// The same, for an item that all the cluster's CTAs fill. Their readers all count.
+  ANYATTN_DEVICE void release_in_cluster() {
+    if (ptx::lane_index() < ptx::cluster_size())
+      ptx::arrive_in(ptx::lane_index(), barriers_.drained[slot()]);
+    advance();
+  }
+
   /// The same, for a reader that is one thread.
   ANYATTN_DEVICE void release_alone() {
     barriers_.drained[slot()].arrive();
     advance();
   }
+
+  /// Moves on from an item that other warps release.
+  ANYATTN_DEVICE void pass() { advance(); }
 
   /// The wait keeps a warp from releasing a slot twice in one lap.
   ANYATTN_DEVICE void skip() {

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "ptx/cache_policy.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -68,12 +70,40 @@ struct alignas(1024) SharedTile
     return reinterpret_cast<const SharedTile<T, kRows, kPanelColumns>&>(panels[index]);
   }
 
+  /// Some whole panels, from the column `first` on.
+  template <int kWidth>
+  ANYATTN_DEVICE const auto& columns_from(uint32_t first) const {
+    return reinterpret_cast<const SharedTile<T, kRows, kWidth>&>(panels[first / kPanelColumns]);
+  }
+
+  /// Some rows of a tile that has one panel.
+  template <int kHeight>
+  ANYATTN_DEVICE const auto& rows_from(uint32_t first) const {
+    static_assert(kPanels == 1);
+    return reinterpret_cast<const SharedTile<T, kHeight, kColumns>&>(panels[0][first]);
+  }
+
   /// One thread calls this. `tensor`'s box must be one panel; `landed` gets sizeof(*this) bytes.
   template <class Tensor>
-  ANYATTN_DEVICE void start_load(const Tensor& tensor, const TileCoord& at, ptx::Mbarrier& landed) {
+  ANYATTN_DEVICE void start_load(const Tensor& tensor, const TileCoord& at, ptx::Mbarrier& landed,
+                                 int first_column = 0) {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      start_box<kRows>(panels[i], tensor, at, i * kPanelColumns, landed);
+      start_box<kRows>(panels[i], tensor, at, first_column + i * kPanelColumns, landed);
+  }
+
+  /// The same in both CTAs of a cluster, each of which loads half the panels for both.
+  ANYATTN_DEVICE void start_load_in_pair(const MappedTensor& tensor, const TileCoord& at,
+                                         ptx::Mbarrier& landed) {
+    const Box box(tensor, at, kRows);
+#pragma unroll
+    for (int pair = 0; pair < kPanels; pair += 2) {
+      const int i = pair + ptx::cluster_rank();
+      if (i >= kPanels) break;
+      ptx::tma_load_to_pair(panels[i], tensor.map,
+                            {i * kPanelColumns, box.row, box.fine, box.coarse}, landed,
+                            ptx::cache_policy(false));
+    }
   }
 
   /// The same for the rows of one lower box, from a multiple of 8 on.
@@ -158,12 +188,23 @@ struct alignas(1024) SharedTile
 
   /// Pinned, or the compiler works out every part's descriptor before the loop, a register each.
   ANYATTN_DEVICE Descriptors descriptors() const {
-    uint32_t low = ptx::shared_address(panels) / 16 + (kPanelBytes / 16 << 16);
+    return descriptors_at(ptx::shared_address(panels));
+  }
+
+  /// The same, with columns that count from the `first`, in a CTA that may be a cluster's second.
+  /// Its addresses then have its rank in their high bits, which would change the step to a panel.
+  ANYATTN_DEVICE Descriptors descriptors_from(uint32_t first) const {
+    return descriptors_at(
+        ptx::shared_address(&panels[first / kPanelColumns][0][first % kPanelColumns]) % (1 << 18));
+  }
+
+ private:
+  ANYATTN_DEVICE static Descriptors descriptors_at(uint32_t address) {
+    uint32_t low = address / 16 + (kPanelBytes / 16 << 16);
     ptx::pin(low);
     return {low};
   }
 
- private:
   /// This lane's address for a step's block of the 16 rows from `row` on, which is a multiple of 8.
   ANYATTN_DEVICE uint32_t block_address(int row, int step) const {
     const uint32_t lane = ptx::lane_index();

@@ -53,18 +53,18 @@ ANYATTN_DEVICE auto left_operand(const SharedTile<T, kGroupRows, kInner>& a) {
   return [parts = a.descriptors()](int step) { return parts.at(0, kDepth<T> * step); };
 }
 
-/// Starts c = a b^T.
-template <class Left, class T, int kColumns, int kInner>
+/// Starts c = a b^T. If it `kAdds` that to c, an earlier product into c need not have finished.
+template <bool kAdds = false, class Left, class T, int kColumns, int kInner>
 ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left& a,
                                            const SharedTile<T, kColumns, kInner>& b) {
   const auto left = left_operand(a);
   const auto right = b.descriptors();
-  forget(c);
+  if (!kAdds) forget(c);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / kDepth<T>; ++step) {
     ptx::wgmma<T, ptx::RowPer::kOutputIndex>(c.values, left(step), right.at(0, kDepth<T> * step),
-                                             step > 0);
+                                             kAdds || step > 0);
   }
   ptx::wgmma_commit();
 }
@@ -84,15 +84,41 @@ ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c, Fragment<T, kInner
   }
 }
 
-/// Starts c = a^T b, where b is two tiles, one above the other.
-template <class T, int kColumns, int kInner>
+/// The same with a in shared memory, for as many of b's columns as c has, from the `first` on. It
+/// takes 128 at a time: ptxas refuses an instruction that has more registers than a thread starts
+/// with, and a CTA of four warpgroups starts with 128.
+template <class T, int kColumns, int kInner, int kWidth>
+ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c,
+                                    const SharedTile<T, kGroupRows, kInner>& a,
+                                    const SharedTile<T, kInner, kWidth>& b, uint32_t first = 0) {
+  constexpr int kAtOnce = kColumns < 128 ? kColumns : 128;
+  const auto left = a.descriptors();
+  const auto right = b.descriptors_from(first);
+  pin(c);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < kInner; i += 16) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kAtOnce) {
+      auto& part = *reinterpret_cast<float (*)[kAtOnce / 2]>(c.from(column));
+      ptx::wgmma<T, ptx::RowPer::kSummedIndex>(part, left.at(0, i), right.at(i, column), true);
+    }
+  }
+  ptx::wgmma_commit();
+}
+
+/// Starts c = a^T b, where b is two tiles, one above the other. c has as many of their columns as
+/// fit, from `column` on.
+template <class T, int kColumns, int kInner, int kWidth>
 ANYATTN_DEVICE void start_transposed_times(Accumulator<kColumns>& c,
                                            const SharedTile<T, 2 * kInner, kGroupRows>& a,
-                                           const SharedTile<T, kInner, kColumns>& upper,
-                                           const SharedTile<T, kInner, kColumns>& lower) {
+                                           const SharedTile<T, kInner, kWidth>& upper,
+                                           const SharedTile<T, kInner, kWidth>& lower,
+                                           uint32_t column = 0) {
   constexpr ptx::RowPer kSummed = ptx::RowPer::kSummedIndex;
   const auto left = a.descriptors();
-  const auto first = upper.descriptors(), second = lower.descriptors();
+  const auto first = kColumns < kWidth ? upper.descriptors_from(column) : upper.descriptors();
+  const auto second = kColumns < kWidth ? lower.descriptors_from(column) : lower.descriptors();
   ptx::wgmma_fence();
 #pragma unroll
   for (int row = 0; row < 2 * kInner; row += 16) {

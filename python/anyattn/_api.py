@@ -32,19 +32,27 @@ class Gradients(NamedTuple):
 
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False,
-    out: Array | None = None, out_dtype: Any = None, **options: Unpack[Options],
+    q: Array, k: Array, v: Array | None, *, return_lse: Literal[False] = False,
+    out: Array | None = None, out_dtype: Any = None, return_max: Literal[False] = False,
+    **options: Unpack[Options],
 ) -> Array: ...  # fmt: skip
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True],
-    out: Array | None = None, out_dtype: Any = None, **options: Unpack[Options],
+    q: Array, k: Array, v: Array | None, *, return_lse: Literal[True],
+    out: Array | None = None, out_dtype: Any = None, return_max: Literal[False] = False,
+    **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...  # fmt: skip
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool,
-    out: Array | None = None, out_dtype: Any = None, **options: Unpack[Options],
+    q: Array, k: Array, v: Array | None, *, return_lse: bool,
+    out: Array | None = None, out_dtype: Any = None, return_max: Literal[False] = False,
+    **options: Unpack[Options],
 ) -> Array | tuple[Array, Array]: ...  # fmt: skip
+@overload
+def attention(
+    q: Array, k: Array, v: Array | None, *, return_lse: bool = False,
+    out: Array | None = None, out_dtype: Any = None, return_max: bool, **options: Unpack[Options],
+) -> Any: ...  # fmt: skip
 @_options.shows_options
 def attention(
     q: Any,
@@ -54,6 +62,7 @@ def attention(
     return_lse: bool = False,
     out: Any = None,
     out_dtype: Any = None,
+    return_max: bool = False,
     **options: Unpack[Options],
 ) -> Any:
     """Compute softmax(scale * q k^T) v exactly, in memory linear in the tokens.
@@ -66,11 +75,13 @@ def attention(
         q: `[*batch, Sq, H, D]`, of float16, bfloat16, float32, float64 or float8 e4m3.
         k: `[*batch, Sk, Hk, D]`, of q's type, or float8 under a 16-bit q. A batch axis of size 1
             broadcasts.
-        v: `[*batch, Sk, Hk, Dv]`, likewise.
+        v: `[*batch, Sk, Hk, Dv]`, likewise. None with `v_dim`.
         return_lse: Also return each row's log-sum-exp, `[*batch, H, Sq]`, in float32 (float64 for
             float64 inputs).
         out: An array to write the result into. Not for JAX, nor under autodiff.
         out_dtype: float32, to keep the result from being rounded to q's type.
+        return_max: Also return each row's largest score, after the softcap, the bias and the
+            masks, and without the sink. It is like lse, comes last, and has no gradient.
         scale: Any finite number; `D ** -0.5` by default.
         causal: A query at position p sees the keys j <= p.
         q_offset: Query i is at position p = i + q_offset. An integer, or integers `[*batch]`. The
@@ -114,17 +125,26 @@ def attention(
         draft_mask: Booleans that broadcast to `[*batch, Sq, m]`, or with a packed q to
             `[total, m]`: which of its sequence's last m keys each query sees, as in a tree of draft
             tokens. It has no backward pass.
+        v_dim: With `v=None`: v is `k[..., :v_dim]`, as in MLA. Its gradient is added into k's. A
+            float8 v takes `k_descale`.
+        indices: Integers `[*batch, ceil(Sq / bq), Hi, n]`, where Hi is 1, Hk or H: the blocks of
+            keys that each block of queries sees. Entry e names the keys from e * bk up to
+            (e + 1) * bk. One that is negative or past the keys is empty, and no other may repeat in
+            a list. With a packed q the shape is `[total, Hi, n]`.
+        block_size: `(bq, bk)`, the tokens in a block of queries and of keys. With a packed q, bq
+            is 1.
 
     Returns:
-        out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or `(out, lse)`.
+        out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or a tuple of out, any lse
+        and any max.
 
     Raises:
         ValueError, TypeError: An argument is wrong. Nothing has been launched.
         UnsupportedError: The call is valid, but this build has no kernel for it.
     """
-    framework, call = _describe_forward(q, k, v, return_lse, out, out_dtype, options)
+    framework, call = _describe_forward(q, k, v, return_lse, return_max, out, out_dtype, options)
     results = framework.run(call)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    return _in_order(results, call)
 
 
 @_options.shows_options
@@ -143,7 +163,7 @@ def attention_backward(
 
     `dout` and `dlse` are the gradients that arrive at out and lse. If out and lse cover more keys
     than k, as when they were merged from shards, the result is k's part of the gradients. Dropout
-    needs the forward call's seed.
+    needs the forward call's seed. With `v_dim`, v's gradient is part of k's.
     """
     arrays = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse}
     if dlse is not None:
@@ -158,19 +178,28 @@ def triangle_attention(
     q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
     scale: float | None = None, *, return_lse: Literal[False] = False,
     deterministic: bool = False, precision: Precision | None = None,
+    return_max: Literal[False] = False,
 ) -> Array: ...  # fmt: skip
 @overload
 def triangle_attention(
     q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
     scale: float | None = None, *, return_lse: Literal[True],
     deterministic: bool = False, precision: Precision | None = None,
+    return_max: Literal[False] = False,
 ) -> tuple[Array, Array]: ...  # fmt: skip
 @overload
 def triangle_attention(
     q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
     scale: float | None = None, *, return_lse: bool,
     deterministic: bool = False, precision: Precision | None = None,
+    return_max: Literal[False] = False,
 ) -> Array | tuple[Array, Array]: ...  # fmt: skip
+@overload
+def triangle_attention(
+    q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None = None,
+    scale: float | None = None, *, return_lse: bool = False,
+    deterministic: bool = False, precision: Precision | None = None, return_max: bool,
+) -> Any: ...  # fmt: skip
 def triangle_attention(
     q: Any,
     k: Any,
@@ -182,6 +211,7 @@ def triangle_attention(
     return_lse: bool = False,
     deterministic: bool = False,
     precision: Precision | None = None,
+    return_max: bool = False,
 ) -> Any:
     """Compute AlphaFold's triangle attention: N rows of attention that share one bias.
 
@@ -196,20 +226,21 @@ def triangle_attention(
         scale: Multiplies q k^T but not the bias; `D ** -0.5` by default.
         return_lse: Also return each row's log-sum-exp, `[B, N, H, Sq]`.
         deterministic: Promises gradients that are bit-identical from run to run.
-        precision: As in `attention`.
+        precision, return_max: As in `attention`.
 
     Returns:
-        out, `[B, N, H, Sq, D]`, with its axes in q's order in memory; or `(out, lse)`.
+        out, `[B, N, H, Sq, D]`, with its axes in q's order in memory; or a tuple of out, any lse
+        and any max.
     """
     options = {"bias": bias, "mask": mask, "scale": scale}
     options.update({"deterministic": deterministic, "precision": precision})
-    framework, call = _describe_forward(q, k, v, return_lse, None, None, options)
+    framework, call = _describe_forward(q, k, v, return_lse, return_max, None, None, options)
     _check_triangle(call)
     try:
         results = framework.run_heads_first(call)
     except ValueError as error:
         raise _in_triangle_layout(error) from None
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    return _in_order(results, call)
 
 
 def _check_triangle(call: Call) -> None:
@@ -241,6 +272,7 @@ def explain(
     return_lse: bool = False,
     out: Any = None,
     out_dtype: Any = None,
+    return_max: bool = False,
     **options: Unpack[Options],
 ) -> Plan:
     """Return what `attention` would run for these arguments, and launch nothing.
@@ -257,7 +289,9 @@ def explain(
         raise TypeError(f'attention: target is {target!r}; it must be a name such as "sm90".')
     backward = _values.flag("backward", backward)
     if not (_values.flag("triangle", triangle) or bias_mask_scale):
-        framework, call = _describe_forward(q, k, v, return_lse, out, out_dtype, options)
+        framework, call = _describe_forward(
+            q, k, v, return_lse, return_max, out, out_dtype, options
+        )
         return framework.explain(call, target or "", backward)
 
     named = {name: x for name, x in (("out", out), ("out_dtype", out_dtype)) if x is not None}
@@ -267,7 +301,7 @@ def explain(
     except TypeError as error:
         raise TypeError(f"attention: explaining triangle_attention: {error}.") from None
     given = {name: x for name, x in given.items() if name in _options.KINDS}
-    framework, call = _describe_forward(q, k, v, return_lse, None, None, given)
+    framework, call = _describe_forward(q, k, v, return_lse, return_max, None, None, given)
     _check_triangle(call)
     try:
         return framework.explain_heads_first(call, target or "", backward)
@@ -276,15 +310,24 @@ def explain(
 
 
 def _describe_forward(
-    q: Any, k: Any, v: Any, return_lse: bool, out: Any, out_dtype: Any, options: Mapping[str, Any]
-) -> tuple[Framework, Call]:
+    q: Any, k: Any, v: Any, return_lse: bool, return_max: bool, out: Any, out_dtype: Any,
+    options: Mapping[str, Any],
+) -> tuple[Framework, Call]:  # fmt: skip
     arrays = {"q": q, "k": k, "v": v}
     if out is not None:
         arrays["out"] = out
     framework, settings = _describe(arrays, options)
-    results = ("out", "lse") if _values.flag("return_lse", return_lse) else ("out",)
+    results: tuple[str, ...] = (
+        ("out", "lse") if _values.flag("return_lse", return_lse) else ("out",)
+    )
+    if return_max is not False and _values.flag("return_max", return_max):
+        results += ("max",)
     dtype = None if out_dtype is None else framework.dtype_name(out_dtype, q)
     return framework, Call(arrays, settings, results, dtype)
+
+
+def _in_order(results: dict[str, Any], call: Call) -> Any:
+    return results["out"] if len(call.results) == 1 else tuple([results[x] for x in call.results])
 
 
 def _describe(
@@ -294,6 +337,13 @@ def _describe(
     q = arrays["q"]
     framework = _frameworks.of("q", q)
     settings, extra = _options.split(options)
+    if arrays["v"] is None:
+        if "v_dim" not in settings:
+            raise TypeError(
+                "attention: v is None; it must be an array. If v is the start of k, as in MLA, "
+                "give its head size as v_dim."
+            )
+        del arrays["v"]
     for name, value in extra.items():
         arrays[name] = value if hasattr(value, "shape") else framework.constant(name, value, q)
     _frameworks.require_same(framework, arrays)

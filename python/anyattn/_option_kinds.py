@@ -89,6 +89,12 @@ def _window(name: str, value: Any, settings: Fields, arrays: Fields) -> None:
         settings["window_right"] = integer("window's right side", right)
 
 
+def _block_size(name: str, value: Any, settings: Fields, arrays: Fields) -> None:
+    queries, keys = sequence(name, value, 2, "a pair (queries, keys), such as (1, 128)")
+    settings["block_queries"] = integer(name, queries)
+    settings["block_keys"] = integer(name, keys)
+
+
 def _key_range(name: str, value: Any, settings: Fields, arrays: Fields) -> None:
     pair = sequence(name, value, 2, "a pair (start, end), with None for no limit")
     for side, x in zip(("start", "end"), pair, strict=True):
@@ -138,6 +144,9 @@ CU_SEQLENS = Kind(_integers, (Field("Tensor"),))
 REAL_PER_HEAD = array("heads")._replace(parse=_reals)
 DESCALE = Kind(_descale, (Field("float"), Field("Tensor", after_batch=("key heads",))))
 WINDOW = Kind(_window, (Field("SymInt", "window_left"), Field("SymInt", "window_right")))
+BLOCK_SIZE = Kind(
+    _block_size, (Field("SymInt", "block_queries"), Field("SymInt", "block_keys")), default=(1, 1)
+)
 KEY_RANGE = Kind(
     _key_range, tuple(Field("Tensor", f"key_range_{x}", ("queries",)) for x in ("start", "end"))
 )

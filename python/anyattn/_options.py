@@ -48,6 +48,9 @@ class Options(TypedDict, total=False):
     v_descale: Annotated[float | Any, kinds.DESCALE]
     batch_invariant: Annotated[bool, kinds.FLAG]
     draft_mask: Annotated[Any, kinds.array("queries", "last keys")]
+    v_dim: Annotated[int | None, kinds.INTEGER]
+    indices: Annotated[Integers | None, kinds.integers("query blocks", "lists", "entries")]
+    block_size: Annotated[tuple[int, int], kinds.BLOCK_SIZE]
 
 
 KINDS: dict[str, kinds.Kind] = {
@@ -87,6 +90,10 @@ _FOREIGN_NAMES = {
     "logits_soft_cap": "softcap",
     "s_aux": "sinks",
     "learnable_sink": "sinks",
+    "block_indices": "indices",
+    "gather_kv_indices": "indices",
+    "return_max_logits": "return_max",
+    "head_dim_v": "v_dim",
 }
 
 

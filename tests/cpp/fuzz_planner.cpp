@@ -42,7 +42,8 @@ class Draw {
     const DLDataType real = type_.bits == 64 ? kFloat64 : kFloat32;
     if (kind < 3) {
       return inspect(Forward{tensor(q, seldom() ? cached : type_), tensor(k, cached),
-                             tensor(v, cached), tensor(out, type_), maybe(lse, real), chosen},
+                             chosen.v_dim ? nullptr : tensor(v, cached), tensor(out, type_),
+                             maybe(lse, real), chosen, option(lse, real)},
                      target);
     }
     const auto like = [&](const DLTensor* input) {
@@ -50,11 +51,11 @@ class Draw {
                  ? nullptr
                  : maybe({input->shape, input->shape + input->ndim}, input->dtype);
     };
-    inspect(
-        Backward{tensor(out, type_), tensor(q, type_), tensor(k, type_), tensor(v, type_),
-                 tensor(out, type_), tensor(lse, real), maybe(lse, real), maybe(q, type_),
-                 maybe(k, type_), maybe(v, type_), chosen, like(chosen.bias), like(chosen.sinks)},
-        target);
+    inspect(Backward{tensor(out, type_), tensor(q, type_), tensor(k, type_),
+                     chosen.v_dim ? nullptr : tensor(v, type_), tensor(out, type_),
+                     tensor(lse, real), maybe(lse, real), maybe(q, type_), maybe(k, type_),
+                     maybe(v, type_), chosen, like(chosen.bias), like(chosen.sinks)},
+            target);
   }
 
  private:
@@ -182,6 +183,11 @@ class Draw {
                    .v_descale = descale(),
                    .batch_invariant = seldom(),
                    .draft_mask = option(with(each, {size()}), kBool)};
+    if (seldom()) {
+      chosen.block_size = {integer().value_or(1), integer().value_or(1)};
+      chosen.indices = tensor(with(each, {coin() ? heads_ : kv_heads_, size()}), kInt32);
+    }
+    if (seldom()) chosen.v_dim = value_dim_;
     if (seldom()) chosen.q_offset = coin() ? ~size() : size();
     if (seldom()) chosen.q_offset = tensor(batch_, kInt32);
     if (seldom()) chosen.seed = tensor(with(coin() ? batch_ : Sizes{}, {2}), kInt32);

@@ -51,6 +51,47 @@ void kernels_stay_within_ragged_tensors() {
   unsetenv("ANYATTN_TARGET");
 }
 
+/// With k all ones and dout all ones, each row that sees a key adds v_dim to the sum of dk.
+void check_lists(BlockSize size, int64_t lists) {
+  constexpr int64_t kQueries = 70, kKeys = 403, kHeads = 4, kValueDim = 5, kEntries = 40;
+  Array q({kQueries, kHeads, 19}), k({kKeys, 2, 19}), dq({kQueries, kHeads, 19}),
+      dk({kKeys, 2, 19});
+  Array out({kQueries, kHeads, kValueDim}), dout({kQueries, kHeads, kValueDim});
+  Array lse({kHeads, kQueries}), max({kHeads, kQueries});
+  Array indices({(kQueries - 1) / size.queries + 1, lists, kEntries}, {kDLInt, 64, 1});
+  for (Array* input : {&q, &k, &dout}) input->allocate(1.F);
+  for (Array* result : {&out, &lse, &max, &dq, &dk}) result->allocate(NAN);
+  indices.allocate(int64_t{});
+  const std::array<int64_t, 5> extremes = {INT64_MIN, INT64_MAX, -1, INT32_MAX,
+                                           (kKeys - 1) / size.keys};
+  int64_t index = 0;
+  for (int64_t& entry : indices.values<int64_t>()) {
+    const int64_t place = index++ % kEntries;
+    entry = place < std::ssize(extremes) ? extremes[place] : extremes.back() - 7 * place;
+  }
+  const Options options{
+      .scale = 1, .v_dim = kValueDim, .indices = &indices.tensor, .block_size = size};
+  const Forward forward{&q.tensor,   &k.tensor, nullptr,    &out.tensor,
+                        &lse.tensor, options,   &max.tensor};
+  run(plan(forward), forward);
+  check(std::ranges::all_of(max.values<float>(), [](float x) { return x == 19; }));
+  Backward backward{&dout.tensor, &q.tensor,  &k.tensor,  nullptr, &out.tensor, &lse.tensor,
+                    nullptr,      &dq.tensor, &dk.tensor, nullptr, options};
+  const Plan planned = plan(backward);
+  std::vector<std::byte> workspace(planned.workspace_bytes());
+  run(planned, backward, {.workspace = workspace.data()});
+  check(std::abs(sum_of(dk) - kQueries * kHeads * kValueDim) < 0.1);
+  backward.dv = &dk.tensor;
+  check_throws<ValueError>("with v_dim it is added into dk", [&] { plan(backward); });
+}
+
+void lists_stay_within_their_tensors() {
+  for (const int64_t lists : {1, 2, 4}) {
+    for (const BlockSize size : {BlockSize{}, {3, 5}, {64, 128}, {INT64_MAX, INT64_MAX}})
+      check_lists(size, lists);
+  }
+}
+
 /// With dlse all ones and dout zeros, each row's dbias and dsink add up to 1.
 void check_every_option(const std::vector<int64_t>& bias_shape) {
   Array q({2, 301, 4, 19}), k({2, 403, 2, 19}), out({2, 301, 4, 19}), lse({2, 4, 301});
@@ -202,5 +243,5 @@ int main() {
   return run_all({kernels_stay_within_ragged_tensors, the_backward_pass_stays_within_packed_tensors,
                   a_plan_needs_no_memory_and_serves_like_calls_only, malformed_tensors_are_refused,
                   every_option_stays_within_its_tensors, a_device_without_kernels_is_named,
-                  cancel_is_polled_on_the_calling_thread});
+                  lists_stay_within_their_tensors, cancel_is_polled_on_the_calling_thread});
 }

@@ -68,9 +68,15 @@ std::string_view chosen(const Workload& workload, core::KernelList table) {
   return core::decide(workload, hopper(), table).kernel->name;
 }
 
+Workload call_with_max() {
+  const Array q({1, 100, 2, 64}, kBFloat16), out({1, 100, 2, 64}, kBFloat16), max({1, 2, 100});
+  return core::validate(
+      Forward{&q.tensor, &q.tensor, &q.tensor, &out.tensor, nullptr, {}, &max.tensor});
+}
+
 void a_row_is_refused_for_each_feature_that_it_does_not_offer() {
   const Array one({1}, kInt32), offsets({2}, kInt32), table({1, 1}, kInt32), ends({100}, kInt32);
-  const Array mask({100, 200}, kBool), bias({100, 200}), per_head({2});
+  const Array mask({100, 200}, kBool), bias({100, 200}), per_head({2}), lists({100, 1, 3}, kInt32);
   const std::vector<int64_t> padded = {1, 100, 2, 64}, varlen = {100, 2, 64};
   const std::vector<std::pair<Features, Workload>> calls = {
       {core::kCausal, call({.causal = true})},
@@ -99,7 +105,9 @@ void a_row_is_refused_for_each_feature_that_it_does_not_offer() {
       {core::kDeterministic, call({.deterministic = true})},
       {core::kNumSplits, call({.num_splits = 1})},
       {core::kBatchInvariant, call({.batch_invariant = true})},
-      {core::kDraftMask, call({.draft_mask = &mask.tensor})}};
+      {core::kDraftMask, call({.draft_mask = &mask.tensor})},
+      {core::kIndices, call({.indices = &lists.tensor})},
+      {core::kReturnMax, call_with_max()}};
   Features tested = 0;
   for (const auto& [feature, workload] : calls) {
     const std::array rows = {with(row("without"), &Kernel::offers, ~feature),

@@ -34,6 +34,11 @@ static_assert(kStartsWith<Options, Real, bool, IntegerOrIn, Window, In, In, In, 
                           Descale, Descale, Descale>);
 static_assert(std::is_same_v<decltype(Options::batch_invariant), bool> &&
               std::is_same_v<decltype(Options::draft_mask), In>);
+static_assert(std::is_same_v<decltype(Options::v_dim), Integer> &&
+              std::is_same_v<decltype(Options::indices), In> &&
+              std::is_same_v<decltype(Options::block_size), BlockSize> &&
+              kStartsWith<BlockSize, int64_t, int64_t>);
+static_assert(kStartsWith<Forward, In, In, In, In, In, Options, In>);
 static_assert(std::is_same_v<Descale, std::variant<std::monostate, double, In>>);
 static_assert(kStartsWith<Forward, In, In, In, In, In, Options>);
 static_assert(kStartsWith<Backward, In, In, In, In, In, In, In, In, In, In, Options, In, In>);
@@ -59,6 +64,9 @@ static_assert(requires {
           .dropout{}, .seed{}, .dropout_offset{}, .precision{}, .page_table{}, .num_splits{},
           .q_descale{}, .k_descale{}, .v_descale{}};
   Options{.v_descale{}, .batch_invariant{}, .draft_mask{}};
+  Options{.draft_mask{}, .v_dim{}, .indices{}, .block_size{}};
+  BlockSize{.queries{}, .keys{}};
+  Forward{.options{}, .max{}};
   Forward{.q{}, .k{}, .v{}, .out{}, .lse{}, .options{}};
   Backward{.dout{}, .q{}, .k{}, .v{}, .out{}, .lse{}, .dlse{}, .dq{}, .dk{}, .dv{}, .options{},
            .dbias{}, .dsinks{}};

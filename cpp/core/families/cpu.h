@@ -9,9 +9,10 @@ extern const Family kCpu;
 
 /// With only these, the scores are just scaled and held to the band, so the backward pass skips
 /// `add_terms`.
-inline constexpr Features kCpuPlainScores =
-    kCausal | kWindow | kQOffset | kQLengths | kKvLengths | kKvStarts | kVarlenQ | kVarlenK |
-    kPaged | kSinks | kFloat8Q | kFloat8Kv | kDescales | kDeterministic | kNumSplits;
+inline constexpr Features kCpuPlainScores = kCausal | kWindow | kQOffset | kQLengths | kKvLengths |
+                                            kKvStarts | kVarlenQ | kVarlenK | kPaged | kSinks |
+                                            kFloat8Q | kFloat8Kv | kDescales | kDeterministic |
+                                            kNumSplits | kIndices | kReturnMax;
 inline constexpr Features kCpuOffers = kCpuPlainScores | kChunk | kKeyRange | kMask | kBias |
                                        kSoftcap | kAlibi | kDropout | kDraftMask;
 

@@ -70,7 +70,7 @@ int64_t affordable_splits(const Workload& workload, const Kernel& kernel) {
 int64_t splits_to_fill(const Workload& workload, const Kernel& kernel, int64_t tiles,
                        const Device& device) {
   const Problem& p = workload.problem;
-  const int64_t wanted_tiles = int64_t{3} * device.processors;
+  const int64_t wanted_tiles = int64_t{3} * device.processors / kernel.cluster;
   const int64_t sharers = std::min(p.sharers(p.dk.present ? p.dk : p.dv).product(),
                                    p.sharers(p.dv.present ? p.dv : p.dk).product());
   const int64_t sources = sharers * p.group_size();
@@ -229,7 +229,7 @@ double dense_workspace_bytes(const Workload& workload, const Kernel& kernel, int
   Workspace workspace;
   workspace.stage_copies(workload, kernel);
   stage_scratch(workload, kernel, {.splits = splits, .parts = parts}, workspace);
-  workspace.stage_sums_across_launches(workload);
+  workspace.stage_remaining_sums(workload);
   for (const Staging& staging : workspace.stagings) {
     if (staging.operand == &Problem::dbias)
       workspace.bytes -= round_up(staging.bytes, Workspace::kGranule);

@@ -16,7 +16,8 @@ inline constexpr Features kDensePlainOffers =
     kSinks | kFloat8Q | kFloat8Kv | kDeterministic | kNumSplits;
 /// With the general score policy. A row that reads a paged cache in place adds kPaged to either.
 inline constexpr Features kDenseGeneralOffers = kDensePlainOffers | kChunk | kKeyRange | kMask |
-                                                kBias | kSoftcap | kAlibi | kDropout | kDescales;
+                                                kBias | kSoftcap | kAlibi | kDropout | kDescales |
+                                                kReturnMax;
 
 constexpr Features dense_offers(bool general) {
   return general ? kDenseGeneralOffers : kDensePlainOffers;

@@ -11,6 +11,10 @@ namespace {
 constexpr double kKeysToAddDq = 8;
 /// The portable kernels multiply more slowly, and gain from this many keys in all.
 constexpr double kKeysToAddDqByVectors = 64;
+/// The same for a pair of CTAs, whose heads are wide.
+constexpr double kKeysToAddDqInPairs = 256;
+/// Up to this D + Dv, the split method's seven products beat a pair's five.
+constexpr int32_t kNarrowHeads = 320;
 
 /// Whether the first query that sees a key is sure to be at a multiple of kAccumRows in q.
 bool queries_start_aligned(const Problem& p) {
@@ -28,12 +32,16 @@ Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*d
   if (!p.dq.present || !p.dk.present || !p.dv.present)
     return {"it computes dq, dk and dv together, and not all are asked for"};
   if (p.sharers(p.dk) != p.sharers(p.dv)) return {"k and v broadcast differently"};
+  const bool in_pairs = kernel.cluster > 1;
+  if (in_pairs && p.dim + p.value_dim <= kNarrowHeads)
+    return {"it pays where the two head sizes add up to over {}", {kNarrowHeads}};
   const bool by_vectors = kernel.loading == Loading::kVectors;
   if (!by_vectors && !queries_start_aligned(p))
     return {"the first query that sees a key may not be at a multiple of {}",
             {Problem::kAccumRows}};
   const double keys = typical_keys(p);
-  const double least_keys = by_vectors ? kKeysToAddDqByVectors : kKeysToAddDq * kernel.max_dim;
+  const double by_tma = in_pairs ? kKeysToAddDqInPairs : kKeysToAddDq * kernel.max_dim;
+  const double least_keys = by_vectors ? kKeysToAddDqByVectors : by_tma;
   if (keys < least_keys) {
     return {"a query sees about {} keys, and it pays from {}",
             {static_cast<int64_t>(keys), static_cast<int64_t>(least_keys)}};

@@ -26,6 +26,7 @@ int64_t least_sharers(const Problem& p) {
 /// share the bias.
 Refusal refuse_gradients(const Workload& workload) {
   const Problem& p = workload.problem;
+  if (p.has_v_dim && p.dk.present) return {"it does not add dv into dk"};
   for (const Member gradient : {&Problem::dk, &Problem::dv, &Problem::dbias}) {
     if (!(p.*gradient).present) continue;
     const bool of_bias = gradient == &Problem::dbias;

@@ -4,7 +4,7 @@
 // for the group. A long sequence's keys are split between CTAs (flash-decoding), and a last kernel
 // combines their partial results. There are three schedules:
 //
-//   even       The host knows that all tiles are alike, and splits each as often.
+//   even       The host splits each tile as often, since they are alike or the call is brief.
 //   stream-K   The sequences have about as many rows, or the call is short. Each CTA reads the
 //              lengths and takes an equal share of the keys.
 //   listed     Any mix. A first kernel reads the lengths and fills two queues.
@@ -24,7 +24,7 @@ extern const Family kSplitKv;
 constexpr Features split_kv_offers(bool float8) {
   return kCausal | kWindow | kQOffset | kQLengths | kKvLengths | kKvStarts | kVarlenQ | kVarlenK |
          kPaged | kChunk | kKeyRange | kMask | kDraftMask | kBias | kSoftcap | kAlibi | kSinks |
-         kDeterministic | kNumSplits | kBatchInvariant |
+         kDeterministic | kNumSplits | kBatchInvariant | kReturnMax |
          (float8 ? kFloat8Q | kFloat8Kv | kDescales : 0);
 }
 
@@ -42,6 +42,28 @@ inline constexpr int32_t kSegmentKeys = 4096;
 
 /// Hopper's kernel loads pages through TMA if their size is a multiple of this.
 inline constexpr int32_t kShortestTmaRun = 16;
+
+/// Up to this head size, a plan does not depend on whether v lies in k.
+inline constexpr int32_t kWidestPlainHead = 256;
+/// More would only add partial results that no GPU needs.
+inline constexpr int64_t kMostSplits = 1024;
+
+/// The query heads in a tile's rows. They share a KV head, and any list of `indices`.
+inline int64_t packed_heads(const Problem& p) {
+  return p.indices.present ? std::min<int64_t>(p.group_size(), p.lists.heads.value())
+                           : p.group_size();
+}
+
+/// Whether TMA can load k and v. It needs long runs of keys in a page, and blocks that start on
+/// those. Otherwise a warp's lanes copy them, and can leave out any key.
+ANYATTN_INLINE bool suits_tma(const Problem& p) {
+  const bool from_the_start = p.window.left == WindowBounds::kUnlimited && p.chunk == 0 &&
+                              !p.kv_starts.present && !p.has_key_range();
+  if (p.indices.present && (!from_the_start || p.lists.key_block.value() % kShortestTmaRun != 0))
+    return false;
+  if (!p.page_table.present) return from_the_start || !p.batch_invariant;
+  return from_the_start && p.pages.size % kShortestTmaRun == 0;
+}
 
 /// Starting and ending a work takes as long as a full tile does over this many keys.
 inline constexpr int32_t kStartKeys = 320;
@@ -129,10 +151,18 @@ struct SplitKvSchedule {
   SplitKvTraits traits;
   StreamKShape stream_k;
   CombineShape combine;
-  int32_t splits = 1;       ///< Of each tile's keys. 0 if the device chooses them.
+  int32_t splits = 1;  ///< Of each tile's keys. 0 if the device chooses them.
+  /// In the even schedule, the tiles of a sequence that have workers. Those of a varlen sequence
+  /// that is longer than its hint go to the same workers in turn.
+  int32_t tiles_each = 1;
   int32_t cached_keys = 0;  ///< That L2 can hold, of all KV heads together
   int32_t processors = 1;
+  bool lists_units_early =
+      false;                     ///< Whether `split_units` is whole when the combine kernel starts
   bool is_memory_bound = false;  ///< Whether no sequence is expected to have more than one tile
+  /// Whether partial results are divided by their sums and rounded to out's type. Storing and
+  /// combining a large tile's would otherwise take as long as a few hundred keys do.
+  bool rounds_partials = false;
   /// The sizes of the two lists, and the partial results that splits may use. After those, with
   /// `batch_invariant`, each CTA has a tile of its own. With no lists, the second sizes a grid.
   uint32_t tile_entries = 0, combine_entries = 0, partials = 0;
@@ -141,7 +171,26 @@ struct SplitKvSchedule {
   Buffer<CombineEntry> combine_list;
   Buffer<SplitUnit> split_units;
   Buffer<PartialRow> partial_rows;
-  Buffer<float> partial_outs;  ///< Sums of weighted values, padded to a multiple of 4
+  Buffer<std::byte> partial_outs;  ///< Sums of weighted values
+
+  [[nodiscard]] DType partial_dtype(const Problem& p) const {
+    return rounds_partials ? p.out.dtype : DType::kFloat32;
+  }
+  /// Rows are padded to whole vectors.
+  [[nodiscard]] int64_t partial_pitch(const Problem& p) const {
+    return round_up<int64_t>(p.value_dim, kRowAlignment / size_of(partial_dtype(p)));
+  }
 };
+
+// The sparse forward family shares the rest.
+
+/// The limits of these kernels, whatever their schedule.
+Refusal refuse_packed(const Workload& workload, const Kernel& kernel);
+void check_cache_addresses(const Problem& p, const Kernel& kernel);
+
+/// Sizes the partial results and the combine kernel for `own.splits` of every tile.
+void plan_even_splits(const Problem& p, SplitKvSchedule& own);
+void add_partials(const Problem& p, const Kernel& kernel, int64_t count, SplitKvSchedule& own,
+                  Workspace& workspace);
 
 }  // namespace anyattn::core

@@ -82,11 +82,11 @@ void check_tile_count(int64_t tiles, const Kernel& kernel, Side side, const Devi
 
 Grid grid_for(int64_t tiles, const Kernel& kernel, Side side, const Device& device) {
   check_tile_count(tiles, kernel, side, device);
-  const int64_t places = device.processors * resident_ctas(device, kernel);
-  const auto at_once = static_cast<int>(clamp<int64_t>(tiles, 1, places));
+  const auto at_once = static_cast<int>(clamp<int64_t>(tiles, 1, resident_workers(device, kernel)));
   const int workers = kernel.ctas_per_sm == 0 ? at_once : std::max(static_cast<int>(tiles), 1);
   return {.tile = side == Side::kQueries ? kernel.tile : kernel.key_tile,
           .workers = workers,
+          .cluster = kernel.cluster,
           .at_once = at_once,
           .dynamic = tiles > workers};
 }

@@ -25,6 +25,11 @@ double estimate_time(const Problem& p, const Kernel& kernel, const Device& devic
 /// The CTAs of a kernel that a multiprocessor holds at once.
 int64_t resident_ctas(const Device& device, const Kernel& kernel);
 
+/// The CTAs, or clusters, that the whole GPU runs at once.
+inline int64_t resident_workers(const Device& device, const Kernel& kernel) {
+  return device.processors * resident_ctas(device, kernel) / kernel.cluster;
+}
+
 /// The rows of one of a side's tiles.
 inline int tile_rows(const Kernel& kernel, Side side) {
   return side == Side::kQueries ? kernel.tile.queries : kernel.key_tile.keys;

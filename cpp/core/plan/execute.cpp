@@ -28,15 +28,21 @@ void check_addresses(const Workload& workload, const Decision& decision, const C
 
 /// The workload as the kernel sees it.
 Workload staged(Workload workload, const Workspace& workspace, void* memory) {
-  for (const Staging& staging : workspace.stagings) {
-    workload.problem.*staging.operand = {.data = static_cast<std::byte*>(memory) + staging.offset,
-                                         .strides = staging.strides,
-                                         .dtype = staging.dtype,
-                                         .present = true,
-                                         .accumulates = staging.role == Role::kSum};
+  const auto replace = [&](Member operand, const Staging& staging) {
+    workload.problem.*operand = {.data = static_cast<std::byte*>(memory) + staging.offset,
+                                 .strides = staging.strides,
+                                 .dtype = staging.dtype,
+                                 .present = true,
+                                 .accumulates = staging.role == Role::kSum};
     for (size_t i = 0; i < workload.loops.size(); ++i) {
-      workload.loops[i].strides[index_of(staging.operand)] = staging.loop_strides[i];
+      workload.loops[i].strides[index_of(operand)] = staging.loop_strides[i];
     }
+  };
+  for (const Staging& staging : workspace.stagings) replace(staging.operand, staging);
+  if (!workload.problem.has_v_dim) return workload;
+  for (const Member operand : {&Problem::v, &Problem::dv}) {
+    if (const Staging* staging = workspace.stand_in_for(operand, workload.problem))
+      replace(operand, *staging);
   }
   return workload;
 }

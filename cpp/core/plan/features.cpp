@@ -30,6 +30,8 @@ void for_each_feature(const Problem& p, Visit visit) {
   visit(kNumSplits, "num_splits", p.num_splits != 0);
   visit(kBatchInvariant, "batch_invariant", p.batch_invariant);
   visit(kDraftMask, "draft_mask", p.draft_mask.present);
+  visit(kIndices, "indices", p.indices.present);
+  visit(kReturnMax, "return_max", p.row_max.present);
 }
 
 }  // namespace

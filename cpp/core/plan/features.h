@@ -37,6 +37,8 @@ inline constexpr Features kDeterministic = Features{1} << 20;
 inline constexpr Features kNumSplits = Features{1} << 21;
 inline constexpr Features kBatchInvariant = Features{1} << 22;
 inline constexpr Features kDraftMask = Features{1} << 23;
+inline constexpr Features kIndices = Features{1} << 24;
+inline constexpr Features kReturnMax = Features{1} << 25;
 
 Features features_of(const Problem& p);
 

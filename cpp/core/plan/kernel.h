@@ -48,6 +48,7 @@ struct Kernel {
   int row_step = 1;  ///< A part-filled tile costs as if its rows were rounded up to this
   /// The CTAs that share a multiprocessor, each with one tile. 0 for a persistent grid.
   int ctas_per_sm = 0;
+  int cluster = 1;  ///< The CTAs that divide a tile's rows, and count as one worker
   /// Scores a second on full tiles, relative to the other kernels for the same head sizes.
   double speed = 1;
   int64_t shared_bytes = 0;

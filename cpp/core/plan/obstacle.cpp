@@ -96,6 +96,8 @@ std::vector<std::string> passed_over(const Request& request, KernelList table,
         std::ranges::count(seen, kernel.name) > 0)
       continue;
     seen.push_back(kernel.name);
+    // One that starts at wide heads is no rival for a narrow one.
+    if (kernel.max_dim / 2 >= std::max(chosen.max_dim, 128)) continue;
     const std::string reason = reason_for(nearest_miss(request, table, kernel.name), request);
     if (reason.empty()) continue;
     const bool shares_line = kernel.family == last_family && reason == last_reason;

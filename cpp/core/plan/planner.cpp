@@ -55,7 +55,7 @@ Decision decide(const Workload& workload, const Device& device, std::span<const 
   Workspace& workspace = decision.workspace;
   workspace.stage_copies(workload, kernel);
   decision.schedule = kernel.family->plan(workload, kernel, device, workspace);
-  workspace.stage_sums_across_launches(workload);
+  workspace.stage_remaining_sums(workload);
   add_scheduler(decision.schedule, workspace);
   return decision;
 }

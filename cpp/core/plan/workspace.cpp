@@ -58,6 +58,13 @@ bool Workspace::has(Member operand) const {
   return std::ranges::find(stagings, operand, &Staging::operand) != stagings.end();
 }
 
+const Staging* Workspace::stand_in_for(Member operand, const Problem& p) const {
+  if (p.has_v_dim && operand == &Problem::dv) operand = &Problem::dk;
+  if (p.has_v_dim && operand == &Problem::v && !has(operand)) operand = &Problem::k;
+  const auto found = std::ranges::find(stagings, operand, &Staging::operand);
+  return found != stagings.end() ? &*found : nullptr;
+}
+
 void Workspace::stage(Staging staging, const Strides& like, const Workload& workload) {
   lay_out(staging, like, workload);
   staging.offset = reserve(staging.bytes);
@@ -79,7 +86,12 @@ void Workspace::stage_copies(const Workload& workload, const Kernel& kernel) {
   consider("q", &Problem::q, kernel.dtype_of(&Problem::q), p.q_extents());
   if (!p.page_table.present) {
     consider("k", &Problem::k, kernel.dtype_of(&Problem::k), p.k_extents());
-    consider("v", &Problem::v, kernel.dtype_of(&Problem::v), p.v_extents());
+    const DType v_dtype = kernel.dtype_of(&Problem::v);
+    const bool is_in_copy = p.has_v_dim && has(&Problem::k) &&
+                            v_dtype == kernel.dtype_of(&Problem::k) &&
+                            p.value_dim * size_of(v_dtype) % kRowAlignment == 0;
+    const bool readable = !p.has_v_dim || !has(&Problem::k);  // see `stand_in_for`
+    if (!is_in_copy) consider("v", &Problem::v, v_dtype, p.v_extents(), readable);
   }
   consider("dout", &Problem::dout, kernel.dtype, p.out_extents());
   if (kernel.family->packs_bias) return;
@@ -91,12 +103,13 @@ void Workspace::stage_copies(const Workload& workload, const Kernel& kernel) {
 
 void Workspace::stage_sum(const Workload& workload, Member gradient, const Extents& terms) {
   const Problem& p = workload.problem;
-  if (!(p.*gradient).present) return;
+  if (!(p.*gradient).present || (p.has_v_dim && gradient == &Problem::dv)) return;
   stage({Role::kSum, "sum", gradient, p.lse.dtype, extents_of_gradient(p, gradient), terms},
         (p.*gradient).strides, workload);
 }
 
-void Workspace::stage_sums_across_launches(const Workload& workload) {
+void Workspace::stage_remaining_sums(const Workload& workload) {
+  if (workload.problem.has_v_dim && !has(&Problem::dk)) stage_sum(workload, &Problem::dk, kOnce);
   if (workload.loops.empty()) return;
   for (const Member gradient : {&Problem::dk, &Problem::dv, &Problem::dsinks, &Problem::dbias}) {
     if (workload.sums_across_launches(gradient) && !has(gradient))

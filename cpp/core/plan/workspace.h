@@ -55,11 +55,16 @@ struct Workspace {
   void stage_copies(const Workload& workload, const Kernel& kernel);
 
   /// Adds a float32 sum for dk, dv, dbias or dsinks, if the call has it, with `terms` places for
-  /// each of its elements.
+  /// each of its elements. With `v_dim`, dv has none of its own: see `stand_in_for`.
   void stage_sum(const Workload& workload, Member gradient, const Extents& terms);
 
-  /// The same for each gradient that several launches add to, and that has no sum yet.
-  void stage_sums_across_launches(const Workload& workload);
+  /// The same for each gradient that has no sum yet and needs one whatever the kernel: one that
+  /// several launches add to, and dk with `v_dim`.
+  void stage_remaining_sums(const Workload& workload);
+
+  /// What the kernel finds in place of an operand, or null. With `v_dim`, dv is the start of dk's
+  /// sum, and v that of k's copy unless it has its own.
+  [[nodiscard]] const Staging* stand_in_for(Member operand, const Problem& p) const;
 
   [[nodiscard]] bool has(Member operand) const;
 

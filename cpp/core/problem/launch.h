@@ -11,17 +11,18 @@
 
 namespace anyattn::core {
 
-/// Of D and Dv. Forward, D may be a little more: MLA has 576.
-inline constexpr int kWidestGpuHead = 512, kWidestForwardKeys = 576;
+/// Dv and D, as MLA has them.
+inline constexpr int kWidestGpuValues = 512, kWidestGpuKeys = 576;
 
 /// How one side's tiles are spread over the workers.
 struct Grid {
   Tile tile;
-  int workers = 1;  ///< Threads, or CTAs
+  int workers = 1;  ///< Threads, CTAs or clusters
 
   // The rest is for GPUs.
 
-  /// About how many of the CTAs run together.
+  int cluster = 1;  ///< The CTAs in a worker
+  /// About how many of the workers run together.
   int at_once = 1;
   /// Whether the side uses `Schedule::scheduler`. Otherwise each CTA has one tile.
   bool dynamic = false;
@@ -65,7 +66,7 @@ class Opaque {
   }
 
  private:
-  std::byte bytes_[128]{};
+  std::byte bytes_[160]{};
 };
 
 /// What a family plans for a call.

@@ -41,6 +41,15 @@ struct Pages {
   bool operator==(const Pages&) const = default;
 };
 
+/// The shape of `indices`. Each block of queries has a list of the blocks of keys that it sees.
+struct KeyLists {
+  int32_t length = 0;  ///< The entries in each
+  Divisor heads;       ///< The adjacent query heads that share one
+  Divisor query_block, key_block;
+
+  bool operator==(const KeyLists&) const = default;
+};
+
 /// A bias at or below this counts as -inf, since models write masks as -1e9 or the type's minimum.
 inline constexpr float kHidingBias = -0x1p29F;
 
@@ -68,6 +77,7 @@ struct Problem {
   int32_t value_dim = 0;
 
   Operand q, k, v, out, lse;
+  Operand row_max;  ///< Like lse
   Operand dout, dlse, dq, dk, dv;
   Operand lse_delta;  ///< Workspace, for a kernel that asks for it: four floats for each query
   Operand dq_accum;   ///< Likewise: dq in float32, while many CTAs add to it
@@ -80,6 +90,9 @@ struct Problem {
   Operand bias, dbias, mask;
   Operand range_starts, range_ends;  ///< Indexed by q's tokens, as is `draft_mask`
   Operand draft_mask;
+  /// Its tokens are blocks of queries, its heads count lists, and its columns are their entries.
+  Operand indices;
+  KeyLists lists;
   Operand alibi_slopes, sinks, dsinks;
   Operand q_descales, k_descales, v_descales;  ///< Their heads are the keys'
   Operand seeds, dropout_offsets;  ///< Replace `dropout`'s own when present. Indexed as tokens.
@@ -97,6 +110,7 @@ struct Problem {
   bool has_q_offset = false;  ///< Otherwise each sequence's last query lines up with its last key
   int64_t q_offset = 0;
   WindowBounds window;
+  bool has_v_dim = false;  ///< v is the start of each row of k, and dv is added into dk
   bool deterministic = false;
   bool batch_invariant = false;
   int32_t draft_keys = 0;  ///< The columns of `draft_mask`, which stand for a sequence's last keys
@@ -218,9 +232,10 @@ struct Problem {
     return {kv_tokens, q_tokens, band.transposed(), chunks.transposed(), -shift};
   }
 
-  /// Whether v is the start of each row of k, as in MLA. No, without addresses.
+  /// Whether v is the start of each row of k, as in MLA. A view is known only by its address.
   [[nodiscard]] bool has_values_in_keys() const {
-    return v.data != nullptr && v.data == k.data && v.strides == k.strides && value_dim <= dim;
+    return has_v_dim ||
+           (v.data != nullptr && v.data == k.data && v.strides == k.strides && value_dim <= dim);
   }
 
   /// The page that holds a key. It exists, whatever the table holds.
@@ -296,13 +311,14 @@ using Member = Operand Problem::*;
 /// Every operand, for code that treats them alike.
 // clang-format off
 inline constexpr std::array kOperands = {
-    &Problem::q, &Problem::k, &Problem::v, &Problem::out, &Problem::lse,
+    &Problem::q, &Problem::k, &Problem::v, &Problem::out, &Problem::lse, &Problem::row_max,
     &Problem::dout, &Problem::dlse, &Problem::dq, &Problem::dk, &Problem::dv,
     &Problem::lse_delta, &Problem::dq_accum,
     &Problem::q_offsets, &Problem::q_lengths, &Problem::kv_lengths, &Problem::kv_starts,
     &Problem::cu_seqlens_q, &Problem::cu_seqlens_k, &Problem::page_table,
     &Problem::bias, &Problem::dbias, &Problem::mask, &Problem::range_starts, &Problem::range_ends,
-    &Problem::draft_mask, &Problem::alibi_slopes, &Problem::sinks, &Problem::dsinks,
+    &Problem::draft_mask, &Problem::indices,
+    &Problem::alibi_slopes, &Problem::sinks, &Problem::dsinks,
     &Problem::q_descales, &Problem::k_descales, &Problem::v_descales,
     &Problem::seeds, &Problem::dropout_offsets, &Problem::numbering,
     &Problem::mask_bits, &Problem::query_mask_blocks, &Problem::key_mask_blocks,

@@ -38,6 +38,7 @@ class Builder {
         options.scale.value_or(1 / std::sqrt(p.dim)) * in.q_descales.number * in.k_descales.number;
     workload_.max_seqlen_q = std::min<int64_t>(options.max_seqlen_q.value_or(0), p.queries);
     p.v_descale = in.v_descales.number;
+    p.has_v_dim = options.v_dim.has_value();
     p.deterministic = options.deterministic;
     p.tf32 = options.precision == Precision::kTf32;
     p.num_splits = pass == Pass::kForward ? options.num_splits.value_or(0) : 0;
@@ -61,6 +62,7 @@ class Builder {
            {.token = along_tokens ? option.tensor.stride(0) : 0});
     }
     bind_score_options();
+    if (in.score_options.indices) bind_key_lists(*in.score_options.indices);
     if (options.dropout > 0) bind_dropout();
   }
 
@@ -73,7 +75,7 @@ class Builder {
     bind_rows(operand, tensor, access);
   }
 
-  /// lse, or its gradient.
+  /// lse, its gradient, or max.
   void add_like_lse(Member operand, const Tensor& tensor, Access access) {
     check_dtype(tensor, in_.lse_dtype());
     check(tensor, in_.lse_shape(), access);
@@ -92,6 +94,10 @@ class Builder {
     };
     add(&Problem::dq, "dq", call.dq, in_.q, &Builder::bind_rows);
     add(&Problem::dk, "dk", call.dk, in_.k, &Builder::bind_rows);
+    if (in_.options.v_dim) {
+      require(call.dv == nullptr, "dv is asked for, but with v_dim it is added into dk.");
+      if (call.dk != nullptr) bind_rows(&Problem::dv, {"dk", call.dk}, Access::kWrite);
+    }
     add(&Problem::dv, "dv", call.dv, in_.v, &Builder::bind_rows);
     add(&Problem::dbias, "dbias", call.dbias, in_.score_options.bias, &Builder::bind_scores);
     add(&Problem::dsinks, "dsinks", call.dsinks, in_.score_options.sinks, &Builder::bind_heads);
@@ -151,6 +157,17 @@ class Builder {
   void bind_draft_mask(Member operand, const Tensor& tensor, Access access) {
     bind(operand, tensor, access, 2, {.token = tensor.stride(-2), .column = tensor.stride(-1)});
     workload_.problem.draft_keys = static_cast<int32_t>(tensor.size(-1));
+  }
+
+  /// Even with no entries, since then no query sees a key. A block that is longer than all the
+  /// tokens means the same as one that is as long.
+  void bind_key_lists(const Tensor& indices) {
+    bind_rows(&Problem::indices, indices, Access::kRead);
+    Problem& p = workload_.problem;
+    p.lists = {.length = static_cast<int32_t>(indices.size(kColumn)),
+               .heads = Divisor(p.heads / std::max<int64_t>(indices.size(kHead), 1)),
+               .query_block = Divisor(std::min<int64_t>(in_.options.block_size.queries, p.queries)),
+               .key_block = Divisor(std::min<int64_t>(in_.options.block_size.keys, p.keys))};
   }
 
   void bind_pages(const Tensor& table) {
@@ -235,7 +252,7 @@ GradientLayouts output_layouts(const Backward& call) {
   const auto like = [&](const Tensor& input) {
     return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input), &input);
   };
-  GradientLayouts layouts{like(in.q), like(in.k), like(in.v)};
+  GradientLayouts layouts{like(in.q), like(in.k), in.options.v_dim ? Layout{} : like(in.v)};
   if (in.score_options.bias) layouts.dbias = like(*in.score_options.bias);
   if (in.score_options.sinks) layouts.dsinks = like(*in.score_options.sinks);
   return layouts;
@@ -246,6 +263,8 @@ Workload validate(const Forward& call) {
   Builder builder(in, Pass::kForward);
   builder.add_like_out(&Problem::out, {"out", call.out}, Access::kWrite);
   if (call.lse != nullptr) builder.add_like_lse(&Problem::lse, {"lse", call.lse}, Access::kWrite);
+  if (call.max != nullptr)
+    builder.add_like_lse(&Problem::row_max, {"max", call.max}, Access::kWrite);
   return std::move(builder).finish();
 }
 

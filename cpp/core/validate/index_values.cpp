@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/problem/require.h"
+#include "core/validate/key_lists.h"
 #include "core/validate/tensor_rules.h"
 
 namespace anyattn::core {
@@ -18,14 +19,15 @@ class Fetcher {
       : ops_(ops), device_(device), context_(context), batch_(batch) {}
 
   /// Points the operand at a copy of what it spans.
-  void fetch(Operand& operand, int64_t tokens = 1, int64_t heads = 1) {
+  void fetch(Operand& operand, int64_t tokens = 1, int64_t heads = 1, int64_t columns = 1) {
     if (ops_.read == nullptr || operand.data == nullptr) return;
     const Strides& s = operand.strides;
     int64_t below = 0, above = 0;
     for (const auto& [stride, size] : {std::pair{s.batch.outer, batch_.outer},
                                        {s.batch.inner, batch_.inner},
                                        {s.token, tokens},
-                                       {s.head, heads}}) {
+                                       {s.head, heads},
+                                       {s.column, columns}}) {
       const int64_t reach = stride * std::max<int64_t>(size - 1, 0);
       (reach < 0 ? below : above) += std::abs(reach) * size_of(operand.dtype);
     }
@@ -47,16 +49,48 @@ void check_page(int64_t page, int64_t sequence, int64_t index, Pages pages) {
           "'s page ", index, "; it must be from 0 to ", pages.count - 1, ".");
 }
 
+void check_pages_of(const Problem& p, int64_t sequence, Span keys) {
+  if (keys.empty()) return;
+  const int32_t last = p.page_table.strides.token == 0 ? keys.begin : keys.end - 1;
+  for (int32_t index = keys.begin / p.pages.size; index <= last / p.pages.size; ++index)
+    check_page(p.page_table.integer(p.batch.at(sequence), index, 0), sequence, index, p.pages);
+}
+
 /// Only the pages that a query sees need exist.
 void check_pages(const Problem& p) {
   for (int64_t i = 0; p.page_table.present && i < p.batch.product(); ++i) {
+    const Band band = p.sequence(Side::kQueries, p.batch.at(i)).band;
+    check_pages_of(p, i, band.seen_by_any(band.rows()));
+  }
+}
+
+/// That no entry repeats, and that the pages of the keys that are named and seen exist. The lists
+/// of padding are not read.
+void check_lists(const Problem& p) {
+  const int64_t size = p.lists.query_block.value(), lists = p.heads / p.lists.heads.value();
+  std::vector<bool> is_named;
+  for (int64_t i = 0; i < p.batch.product(); ++i) {
     const Batch at = p.batch.at(i);
-    const Band band = p.sequence(Side::kQueries, at).band;
-    const Span keys = band.seen_by_any(band.rows());
-    if (keys.empty()) continue;
-    const int32_t last = p.page_table.strides.token == 0 ? keys.begin : keys.end - 1;
-    for (int32_t index = keys.begin / p.pages.size; index <= last / p.pages.size; ++index)
-      check_page(p.page_table.integer(at, index, 0), i, index, p.pages);
+    const Sequence sequence = p.sequence(Side::kQueries, at);
+    const Band& band = sequence.band;
+    for (int64_t n = 0; n < ceil_div<int64_t>(band.rows().end, size) * lists; ++n) {
+      const int64_t block = n / lists, list = n % lists;
+      const auto walk = [&](auto visit) {
+        for_each_entry(p, at, sequence.rows.first + block, list, band.columns(), visit);
+      };
+      const int64_t end = std::min<int64_t>((block + 1) * size, band.rows().end);
+      const Span seen =
+          band.seen_by_any({static_cast<int32_t>(block * size), static_cast<int32_t>(end)});
+      walk([&](int32_t entry) {
+        if (entry >= std::ssize(is_named)) is_named.resize(entry + 1);
+        require(!is_named[entry], "indices has ", entry, " twice in list ", list, " of sequence ",
+                i, "'s query block ", block,
+                "; an entry may not repeat. Write -1 for an empty one.");
+        is_named[entry] = true;
+        if (p.page_table.present) check_pages_of(p, i, seen & keys_of_entry(p, entry));
+      });
+      walk([&](int32_t entry) { is_named[entry] = false; });
+    }
   }
 }
 
@@ -110,7 +144,7 @@ void check_dropout_offsets(const Problem& p) {
 }  // namespace
 
 bool has_values_to_check(const Problem& p) {
-  return p.ragged() || p.has_descales() || p.dropout_offsets.present;
+  return p.ragged() || p.has_descales() || p.dropout_offsets.present || p.indices.present;
 }
 
 void check_indices(Problem problem, const BackendOps& ops, int device, const Context& context) {
@@ -119,16 +153,17 @@ void check_indices(Problem problem, const BackendOps& ops, int device, const Con
     host.fetch(*offsets, problem.batch.inner + 1);
   for (Operand* each : {&problem.q_lengths, &problem.kv_lengths, &problem.kv_starts})
     host.fetch(*each);
-  if (problem.page_table.present) {
-    host.fetch(problem.q_offsets);
-    host.fetch(problem.page_table, problem.keys / problem.pages.size);
-  }
+  if (problem.page_table.present || problem.indices.present) host.fetch(problem.q_offsets);
+  if (problem.page_table.present) host.fetch(problem.page_table, problem.keys / problem.pages.size);
+  const KeyLists& lists = problem.lists;
+  host.fetch(problem.indices, ceil_div<int64_t>(problem.queries, lists.query_block.value()),
+             problem.heads / lists.heads.value(), lists.length);
   check_offsets("cu_seqlens_q", problem.cu_seqlens_q, problem.batch.inner, problem.queries);
   check_offsets("cu_seqlens_k", problem.cu_seqlens_k, problem.batch.inner, problem.keys);
   check_lengths("q_lengths", problem.q_lengths, problem, Side::kQueries);
   check_lengths("kv_lengths", problem.kv_lengths, problem, Side::kKeys);
   check_lengths("kv_starts", problem.kv_starts, problem, Side::kKeys);
-  check_pages(problem);
+  problem.indices.present ? check_lists(problem) : check_pages(problem);
   host.fetch(problem.dropout_offsets, 4);
   check_dropout_offsets(problem);
   for (const auto& [name, descales] : {std::pair{"q_descale", problem.q_descales},

@@ -1,5 +1,5 @@
-// Checking the values of lengths, offsets, page numbers and descales. Kernels are safe whatever
-// those hold, so this is for the message.
+// Checking the values of lengths, offsets, page numbers, lists and descales. Kernels are safe
+// whatever those hold, so this is for the message.
 #pragma once
 
 #include "core/problem/append_problem.h"

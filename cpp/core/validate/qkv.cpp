@@ -174,11 +174,29 @@ std::ostream& operator<<(std::ostream& out, const Inputs& in) {
              << ", read as (*batch, seq, heads, dim).";
 }
 
+Values::Values(const DLTensor* k_tensor, const DLTensor* v_tensor, std::optional<int64_t> v_dim)
+    : tensor_(v_dim ? &view_ : v_tensor) {
+  if (!v_dim) return;
+  require(
+      v_tensor == nullptr,
+      "v_dim is given, and so is v. With v_dim, v is the start of k: pass None (C++: nullptr).");
+  const Tensor k("k", k_tensor);
+  const int64_t dim = k.rank() > 0 ? k.size(kColumn) : 0;
+  require(*v_dim >= 1 && *v_dim <= dim, "v_dim is ", *v_dim,
+          "; it must be from 1 to k's head size, ", dim, ". k has shape ", k.shape(), ".");
+  shape_ = shape_of(k);
+  shape_.back() = *v_dim;
+  for (int axis = 0; axis < k.rank(); ++axis) strides_.push_back(k.stride(axis));
+  view_ = *k_tensor;
+  view_.shape = shape_.data(), view_.strides = strides_.data();
+}
+
 Inputs::Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTensor* v_tensor,
                const Options& given)
-    : q("q", q_tensor),
+    : values(k_tensor, v_tensor, given.v_dim),
+      q("q", q_tensor),
       k("k", k_tensor),
-      v("v", v_tensor),
+      v(values.tensor()),
       options(given),
       dtype(checked_dtype(q, k, v)),
       indices(index_options(given)),
@@ -197,7 +215,11 @@ Inputs::Inputs(const DLTensor* q_tensor, const DLTensor* k_tensor, const DLTenso
   check_positions_are_meant(*this);
   q_descales = check_descale("q_descale", options.q_descale, q, batch, k.size(kHead));
   k_descales = check_descale("k_descale", options.k_descale, k, batch, k.size(kHead));
-  v_descales = check_descale("v_descale", options.v_descale, v, batch, k.size(kHead));
+  require(!options.v_dim || !is_given(options.v_descale),
+          "v_descale cannot be used with v_dim, since v is then part of k and takes k_descale.");
+  v_descales = options.v_dim
+                   ? k_descales
+                   : check_descale("v_descale", options.v_descale, v, batch, k.size(kHead));
 }
 
 std::vector<int64_t> Inputs::out_shape() const {

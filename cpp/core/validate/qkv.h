@@ -23,8 +23,24 @@ struct IndexOption {
   }
 };
 
+/// v under `v_dim`: a view of the first columns of k. Otherwise it is the caller's v.
+class Values {
+ public:
+  Values(const DLTensor* k_tensor, const DLTensor* v_tensor, std::optional<int64_t> v_dim);
+  Values(const Values&) = delete;
+  Values& operator=(const Values&) = delete;
+
+  [[nodiscard]] Tensor tensor() const { return {"v", tensor_}; }
+
+ private:
+  std::vector<int64_t> shape_, strides_;
+  DLTensor view_{};
+  const DLTensor* tensor_;
+};
+
 /// Checked on construction.
 struct Inputs {
+  Values values;
   Tensor q, k, v;
   const Options& options;
   DType dtype;  ///< q's, or bfloat16 if that is float8

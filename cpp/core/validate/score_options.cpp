@@ -106,6 +106,39 @@ void check_draft_mask(const Tensor& mask, const Inputs& in) {
   check_per_query(mask, in, mask.size(-1));
 }
 
+void check_block_size(const Options& options) {
+  const Sizes sizes = {options.block_size.queries, options.block_size.keys};
+  require(std::ranges::min(sizes) > 0, "block_size is ", Shape{sizes},
+          "; both of (queries, keys) must be positive.");
+  require(options.indices != nullptr || options.block_size == BlockSize{}, "block_size is ",
+          Shape{sizes}, ", but there are no indices for it to describe.");
+  require(options.cu_seqlens_q == nullptr || sizes[0] == 1, "block_size is ", Shape{sizes},
+          "; with cu_seqlens_q each query has its own list, so the first must be 1.");
+}
+
+void check_key_lists(const Tensor& indices, const Inputs& in) {
+  in.check_integers(indices);
+  const bool varlen = in.options.cu_seqlens_q != nullptr;
+  const int64_t block = in.options.block_size.queries, blocks = ceil_div(in.q.size(kToken), block);
+  const int64_t heads = in.q.size(kHead), kv_heads = in.k.size(kHead);
+  Sizes wanted = varlen ? Sizes{blocks} : after_batch(in, {blocks});
+  const auto fits = [&] {
+    if (indices.rank() < 3 || indices.size(kToken) != blocks) return false;
+    const int64_t lists = indices.size(kHead);
+    Sizes whole = wanted;
+    whole.insert(whole.end(), {lists, indices.size(kColumn)});
+    return (lists == 1 || lists == kv_heads || lists == heads) && indices.broadcasts_to(whole);
+  };
+  require(fits(), "indices has shape ", indices.shape(), "; its first axes must be ", Shape{wanted},
+          varlen ? ", which with cu_seqlens_q is (total queries)"
+                 : ", which is (*batch, ceil(queries / block_size[0]))",
+          ". Then come 1, ", kv_heads, " or ", heads,
+          " lists (for all heads, each key head or each query head), and their entries. For one "
+          "list, index it with [..., None, :].");
+  require(indices.size(kColumn) <= kLongestAxis, "indices has lists of ", indices.size(kColumn),
+          " entries; they must have under 2^31.");
+}
+
 void check_per_head(const Tensor& tensor, const Inputs& in) {
   check_floats(tensor, in.q);
   const int64_t heads = in.q.size(kHead);
@@ -171,6 +204,7 @@ ScoreOptions check_score_options(const Inputs& in) {
   const Options& options = in.options;
   check_numbers(options);
   check_combinations(options);
+  check_block_size(options);
   ScoreOptions found{named("bias", options.bias),
                      named("mask", options.mask),
                      named("draft_mask", options.draft_mask),
@@ -179,7 +213,8 @@ ScoreOptions check_score_options(const Inputs& in) {
                      named("alibi_slopes", options.alibi_slopes),
                      named("sinks", options.sinks),
                      named("seed", tensor_in(options.seed)),
-                     named("dropout_offset", tensor_in(options.dropout_offset))};
+                     named("dropout_offset", tensor_in(options.dropout_offset)),
+                     named("indices", options.indices)};
   const bool varlen = options.cu_seqlens_q != nullptr || options.cu_seqlens_k != nullptr;
   for (const auto& tensor : {found.bias, found.mask}) {
     if (!tensor || !varlen) continue;
@@ -199,6 +234,7 @@ ScoreOptions check_score_options(const Inputs& in) {
   check(found.sinks, check_per_head);
   check(found.seed, check_seed);
   check(found.dropout_offset, check_dropout_offset);
+  check(found.indices, check_key_lists);
   if (options.dropout == 0) found.seed = found.dropout_offset = std::nullopt;
   require(options.dropout == 0 || found.seed || std::holds_alternative<int64_t>(options.seed),
           "dropout is ", options.dropout,

@@ -13,6 +13,7 @@ struct Inputs;
 struct ScoreOptions {
   std::optional<Tensor> bias, mask, draft_mask, range_start, range_end, alibi_slopes, sinks;
   std::optional<Tensor> seed, dropout_offset;
+  std::optional<Tensor> indices;
 };
 
 /// `in` must have its q, k, v and batch checked.

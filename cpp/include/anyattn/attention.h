@@ -46,6 +46,14 @@ struct DropoutOffset {
   bool operator==(const DropoutOffset&) const = default;
 };
 
+/// The tokens in a block of `Options::indices`.
+struct BlockSize {
+  int64_t queries = 1;
+  int64_t keys = 1;
+
+  bool operator==(const BlockSize&) const = default;
+};
+
 /// How a GPU multiplies float32.
 enum class Precision : uint8_t {
   kFloat32,  ///< To 21 bits, with three TF32 products for each
@@ -129,6 +137,15 @@ struct Options {
   /// Boolean: which of its sequence's last m keys each query sees. It broadcasts to
   /// [*batch, Sq, m], or with `cu_seqlens_q` to [total, m]. Forward only.
   const DLTensor* draft_mask = nullptr;
+
+  /// With a null v: v is the first `v_dim` columns of k, as in MLA. Its gradient is added into dk.
+  std::optional<int64_t> v_dim{};
+
+  /// [*batch, ceil(Sq / block_size.queries), 1 or Hk or H, n], int32 or int64: the blocks of keys
+  /// that each block of queries sees. An entry that is negative, or past the keys, is empty. With
+  /// `cu_seqlens_q` it is [total, 1 or Hk or H, n].
+  const DLTensor* indices = nullptr;
+  BlockSize block_size{};
 };
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.
@@ -139,6 +156,8 @@ struct Forward {
   const DLTensor* out = nullptr;  ///< [*batch, Sq, H, Dv]: float32, or as `output_layouts` has it
   const DLTensor* lse = nullptr;  ///< Optional. [*batch, H, Sq], float32 (float64 if q is)
   Options options{};
+  /// Optional, and like lse: each row's largest score, without the sink. -inf if it sees no key.
+  const DLTensor* max = nullptr;
 };
 
 /// The gradients of a `Forward` call with the same q, k, v and options. If out and lse cover more
@@ -190,7 +209,7 @@ struct OutputLayouts {
 struct GradientLayouts {
   Layout dq{};
   Layout dk{};
-  Layout dv{};
+  Layout dv{};                    ///< Has no axes with `v_dim`, since there is then no dv
   std::optional<Layout> dbias{};  ///< If the call has a bias
   std::optional<Layout> dsinks{};
 

@@ -77,13 +77,14 @@ struct Backward : attention::Computing<kGradients> {
     OutputStage output;
   };
 
-  struct Shared {
+  template <class AnyWork, class Step>
+  struct SharedWith {
     RowTiles rows[kGroups][kRowStages];
     ColumnTiles columns[kStages];
     Own own[kMathWarps];
     std::conditional_t<kAddsDq, DsTile, std::byte> ds[kDsStages];
-    DqBlock dq_blocks[kAddsDq ? kDqSteps : 1];  ///< Where each step's dQ goes
-    Work work[kWorkStages];
+    Step dq_blocks[kAddsDq ? kDqSteps : 1];  ///< Where each step's dQ goes
+    AnyWork work[kWorkStages];
     tile::RingBarriers<kWorkStages> work_barriers;
     tile::RingBarriers<kRowStages> row_barriers[kGroups];
     tile::RingBarriers<kStages> column_barriers;
@@ -97,6 +98,7 @@ struct Backward : attention::Computing<kGradients> {
       work_barriers.init(kMathWarps + 1);
     }
   };
+  using Shared = SharedWith<Work, DqBlock>;
 
   struct Params {
     core::Problem problem;
@@ -117,6 +119,10 @@ struct Backward : attention::Computing<kGradients> {
   };
 
   static constexpr attention::AccumOrder kAccumOrder = attention::AccumOrder::kByLane;
+
+  // The sparse kernel has its own of these two.
+  ANYATTN_DEVICE static DqBlock dq_block(const Params&, const DqBlock& step, int) { return step; }
+  ANYATTN_DEVICE static void with_mask(const auto&...) {}
 
   static void launch(const core::Launch& launch) { launch_kernel<Backward>(launch); }
   /// dQ is added in whole fragments, so blocks must start where those do.

@@ -61,8 +61,8 @@ class DqAdder {
   ANYATTN_DEVICE Addition prepare() {
     due_ = written_.count() != read_.count();
     if (due_) read_.wait();
-    const typename Config::DqBlock block = shared_.dq_blocks[step_];
     const int row = kHalvesAreQueries ? warp_ : warp_ % tile::kGroupWarps;  // these count fragments
+    const typename Config::DqBlock block = Config::dq_block(p_, shared_.dq_blocks[step_], row);
     const int column =
         kHalvesAreQueries ? 0 : group() * KeyTile::kPanelColumns / Fragment::kColumns;
     const int width = (p_.problem.dim + Fragment::kColumns - 1U) / Fragment::kColumns;

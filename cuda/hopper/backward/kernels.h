@@ -7,5 +7,6 @@ namespace anyattn::hopper {
 
 core::KernelList backward_plain();
 core::KernelList backward_general();
+core::KernelList backward_sparse();
 
 }  // namespace anyattn::hopper

@@ -15,13 +15,10 @@
 
 namespace anyattn::hopper {
 
-/// Blocks go from last to first, and each block through all its heads, so that the tiles in flight
-/// read the same columns at about the same time.
 template <class Config>
 class BackwardLoader {
   using Params = typename Config::Params;
   using Shared = typename Config::Shared;
-  using Policy = typename Config::Policy;
   using Work = typename Config::Work;
 
  public:
@@ -34,24 +31,14 @@ class BackwardLoader {
 
  private:
   ANYATTN_DEVICE void load(const Work& work, Request& request) {
-    const attention::Blocks<Config::kColumns> blocks{work.columns};
-    bool first = true;
-#pragma unroll 1
-    for (int block = blocks.count() - 1; block >= 0;
-         block -= 1 + Policy::gap_below(block, work, p_.problem)) {
-      request.make_near_end(block);
-#pragma unroll 1
-      for (int head = work.column_heads.begin; head < work.column_heads.end; ++head) {
-        const tile::TileCoord at = work.coord_of_columns(blocks.start_of(block), head);
-        if constexpr (Config::kAddsDq) {
-          shared_.dq_blocks[columns_.count() % Config::kDqSteps] = {
-              attention::first_fragment(p_.problem.dq_accum, at.batch, at.token, at.head), at.rows};
-        }
-        push<Config::kOfKeys>(columns_, p_.columns, shared_.lse_delta, at);
-        if (first) load_rows(work);  // second, since their buffers may still be in use
-        first = false;
+    for_each_step<Config>(work, request, p_.problem, [&](const tile::TileCoord& at, bool first) {
+      if constexpr (Config::kAddsDq) {
+        shared_.dq_blocks[columns_.count() % Config::kDqSteps] = {
+            attention::first_fragment(p_.problem.dq_accum, at.batch, at.token, at.head), at.rows};
       }
-    }
+      push<Config::kOfKeys>(columns_, p_.columns, shared_.lse_delta, at);
+      if (first) load_rows(work);  // second, since their buffers may still be in use
+    });
   }
 
   ANYATTN_DEVICE void load_rows(const Work& work) {
@@ -196,7 +183,11 @@ class BackwardWarp {
       if constexpr (kNeedsDs) attention::weigh(dp, scores);
       if (!plain.contains(block))
         hide(attention::band_mask<Config::kColumns>(work, warp_, block), scores, dp);
-      policy.with_mask([&](const auto& mask) { hide(mask, scores, dp); });
+      const auto apply = [&](const auto& mask) { hide(mask, scores, dp); };
+      policy.with_mask(apply);
+      if constexpr (kAddsDq)
+        Config::with_mask(p_, work, shared_.dq_blocks[columns_.count() % Config::kDqSteps], warp_,
+                          apply);
       if constexpr (Config::kMakesDbias) store_dbias(work, block, dp);
       if constexpr (kNeedsDs) ds.set(dp);
       if constexpr (kValues) p.set(scores), policy.drop(p);

@@ -1,24 +1,13 @@
 // Hopper's backward kernels. Listing a row builds its kernels.
 #pragma once
 
-#include <algorithm>
-#include <string_view>
-
 #include "hopper/backward/mainloop.cuh"
-#include "support/passes.h"
 
 namespace anyattn::hopper {
 
-template <class First, class... Others>
-constexpr core::Kernel row_of_kernels(std::string_view name) {
-  core::Kernel row = support::backward_row<First, Others...>(table_row<First>(name));
-  row.shared_bytes = std::max({sizeof(typename First::Shared), sizeof(typename Others::Shared)...});
-  return row;
-}
-
 template <class T, Scoring kScoring, int kDim, BackwardShape kShape>
 constexpr core::Kernel fused_backward() {
-  return row_of_kernels<Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>>(
+  return backward_row<Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>>(
       kScoring == kPlain ? "hopper_backward_atomic" : "hopper_backward_atomic_general");
 }
 
@@ -26,9 +15,9 @@ template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, 
           BackwardShape... kV>
 constexpr core::Kernel split_backward() {
   constexpr Gradients kWithK = sizeof...(kV) == 0 ? Gradients::kKV : Gradients::kK;
-  return row_of_kernels<Backward<T, kDim, kValueDim, Gradients::kQ, kQ, kScoring>,
-                        Backward<T, kDim, kValueDim, kWithK, kK, kScoring>,
-                        Backward<T, kDim, kValueDim, Gradients::kV, kV, kScoring>...>(
+  return backward_row<Backward<T, kDim, kValueDim, Gradients::kQ, kQ, kScoring>,
+                      Backward<T, kDim, kValueDim, kWithK, kK, kScoring>,
+                      Backward<T, kDim, kValueDim, Gradients::kV, kV, kScoring>...>(
       kScoring == kPlain ? "hopper_backward" : "hopper_backward_general");
 }
 

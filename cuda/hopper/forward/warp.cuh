@@ -75,6 +75,7 @@ class ForwardWarp : ForwardMainloop<Config> {
       if (!ready.contains(block))
         attention::scale_and_mask(scores, work, warp_, block, scale(work));
       policy.with_mask([&](const auto& mask) { mask.apply(scores, -INFINITY); });
+      if (Policy::kGeneral) attention::note_max(scores, work, warp_, scale(work), p_.problem);
     };
     Base::attend(blocks, q, policy, hide, [](int) { return false; }, softmax, out);
   }

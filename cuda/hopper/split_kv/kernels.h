@@ -7,5 +7,6 @@ namespace anyattn::hopper {
 
 core::KernelList split_kv_kernels();
 core::KernelList split_kv_float8();
+core::KernelList sparse_forward();
 
 }  // namespace anyattn::hopper

@@ -35,30 +35,6 @@ ANYATTN_DEVICE tile::PerRow to_float16(tile::Fragment<fp16, kColumns>& rows) {
   return inverses;
 }
 
-/// Stores 16 bytes a lane. In pairs, a tile's rows would make four times as many requests, while
-/// the tensor cores wait.
-template <class T, int kColumns>
-ANYATTN_DEVICE void store_vectors(const attention::RowsAt<attention::PackedRows>& rows,
-                                  const tile::Accumulator<kColumns>& values, int columns) {
-  const int first = 8 * ptx::quad_lane();
-#pragma unroll
-  for (int half = 0; half < tile::kHalves; ++half) {
-    const int row = tile::row_of(half), end = row < rows.at.rows ? columns - first : 0;
-    T* to = ptx::in_global(reinterpret_cast<T*>(rows.tensor.data)) + first +
-            offset_of_row(rows.tensor, rows.at, row);
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 32) {
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0, n = column / 4; i < 4; ++i, n += 2)
-        words[i] = ptx::pack<T>(values.at(half, n), values.at(half, n + 1));
-      ptx::transpose_in_quad(words);
-      if (column < end)
-        *reinterpret_cast<uint4*>(to + column) = {words[0], words[1], words[2], words[3]};
-    }
-  }
-}
-
 /// A math warp.
 template <class Config>
 class SplitKvWarp : ForwardMainloop<Config> {
@@ -67,7 +43,6 @@ class SplitKvWarp : ForwardMainloop<Config> {
   using T = typename Config::T;
   using Work = typename Config::Work;
   using Fragment = tile::Fragment<T, Config::kDim>;
-  using Rows = attention::RowsAt<attention::PackedRows>;
   using Result = attention::PackedResult<Config::kValueDim>;
 
  public:
@@ -92,8 +67,11 @@ class SplitKvWarp : ForwardMainloop<Config> {
     if (first_row() >= ptx::uniform(work.packed.rows)) return;
     if (ptx::uniform(work.resumes)) p_.partials.resume(work, result);
     __syncwarp();
-    p_.partials.finish(work, result, p_.problem,
-                       [&](const Rows& rows, int columns) { store(rows, out, columns); });
+    if constexpr (Config::kFloat8) {
+      Config::template finish<bf16, fp16>(p_, work, result);
+    } else {
+      Config::template finish<T>(p_, work, result);
+    }
   }
 
  private:
@@ -101,20 +79,6 @@ class SplitKvWarp : ForwardMainloop<Config> {
   ANYATTN_DEVICE int first_row() const { return first_row_; }
 
   ANYATTN_DEVICE float* own_factors() const { return shared_.q_factors + warp_ * tile::kWarpRows; }
-
-  ANYATTN_DEVICE void store(const Rows& rows, const Output& out, int columns) const {
-    const auto as = [&]<class Out>(Out) {
-      if constexpr (sizeof(Out) == 2) {
-        if (p_.out_is_vectorized) return store_vectors<Out>(rows, out, columns);
-      }
-      rows.template store<Out>(out, columns);
-    };
-    if constexpr (Config::kFloat8) {
-      attention::with_input_type(rows.tensor.dtype, as);
-    } else {
-      rows.tensor.dtype == core::DType::kFloat32 ? as(float{}) : as(T{});
-    }
-  }
 
   ANYATTN_DEVICE void mainloop(const Work& work, int blocks, Result& result) {
     const typename Config::QTile& queries = Base::queries_.wait();
@@ -148,14 +112,15 @@ class SplitKvWarp : ForwardMainloop<Config> {
     keep_factors(to_float16(q));
     queries.write(row, q);
     ptx::expose_to_async_units();
-    ptx::barrier_sync(Config::kGroupBarrier + group(), tile::kGroupThreads);
+    ptx::barrier_sync(Config::kOwnBarrier + group(), tile::kGroupThreads);
   }
 
   template <class Q>
   ANYATTN_DEVICE void attend(const Work& work, int blocks, const Q& q, Result& result) {
-    const attention::PackedScores<T, Config::kColumns, Config::kFloat8> options(
-        p_.problem, p_.terms, work, first_row(), Config::kFloat8 ? own_factors() : nullptr);
-    const Span ready = options.ready();
+    const attention::PackedScores<T, Config::kColumns, Config::kFloat8,
+                                  typename Config::Scheduler::Work>
+        options(p_.problem, p_.terms, work, first_row(), Config::kFloat8 ? own_factors() : nullptr);
+    const auto ready = options.ready();
     const auto hide = [&](typename Softmax::Scores& scores, int block, bool late) {
       if (late && !ready.contains(block)) [[unlikely]]
         options.apply(scores, block,
@@ -176,15 +141,12 @@ class SplitKvWarp : ForwardMainloop<Config> {
   int first_row_;  // of the work's
 };
 
-template <class Cached, SplitKvShape kShape>
-ANYATTN_DEVICE void SplitKv<Cached, kShape>::compute(const Params& p, Shared& shared, int warp) {
-  if (p.scheduler.stream_k().is_used()) {
-    p.scheduler.stream_k().template start<kMathThreads>(
-        shared.schedule, p.problem, [] { ptx::barrier_sync(kStartBarrier, kMathThreads); });
-    ptx::barrier_arrive(kShareBarrier, kMathThreads + ptx::kLanes);
-  }
+template <class Cached, SplitKvShape kShape, class Base>
+ANYATTN_DEVICE void SplitKv<Cached, kShape, Base>::compute(const Params& p, Shared& shared,
+                                                           int warp) {
+  Base::find_share(p, shared);
   SplitKvWarp<SplitKv> math(p, shared, warp);
-  for_each_work(shared, [&](const Work& work) { math.take(work); });
+  Base::for_each_work(shared, [&](const auto& work) { math.take(work); });
 }
 
 }  // namespace anyattn::hopper

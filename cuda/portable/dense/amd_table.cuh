@@ -48,7 +48,7 @@ constexpr core::Kernel kCommonKernels[] = {
     forward<T, kGeneral, 256,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSliced, .slice = 128}>(),
     forward<T, kGeneral, kWidestKeys, kWide>(),
-    split_backward<T, 512, kWide, kWide, kWide>(),
+    split_backward<T, kWidestKeys, kWide, kWide, kWide>(),
 };
 
 inline constexpr auto kWideFloats = S{.warps = 4, .block_n = 32, .ctas_per_sm = 1,
@@ -67,7 +67,7 @@ constexpr core::Kernel kFloat32Kernels[] = {
     split_backward<T, 64,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle}>(),
-    split_backward<T, 512, kWideFloats, kWideFloats, kWideFloats>(),
+    split_backward<T, kWidestKeys, kWideFloats, kWideFloats, kWideFloats>(),
 };
 // clang-format on
 

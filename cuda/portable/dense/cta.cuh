@@ -26,6 +26,7 @@ class Cta {
  protected:
   using Params = typename Config::Params;
   using Policy = typename Config::Policy;
+  static_assert(Config::kWarpsN == 1 || Config::kAddsDq);
 
  public:
   ANYATTN_DEVICE Cta(const Params& p, Shared<Config>& shared) : p_(p), shared_(shared) {

@@ -53,6 +53,8 @@ class ForwardCta : public Cta<Config> {
           attention::scale_and_mask(scores[i], work(), share + i, step.block, p_.softmax_scale);
       }
       policy.with_mask([&](const auto& mask) { mask.apply(scores[0], -INFINITY); });
+      if (Config::kGeneral)
+        attention::note_max(scores[0], work(), share, p_.softmax_scale, p_.problem);
 #pragma unroll
       for (int i = 0; i < Config::kMTiles; ++i)
         softmax[i].advance(scores[i], weights[i], out[i], first);

@@ -42,7 +42,7 @@ constexpr core::Kernel table_row(std::string_view name, double speed) {
           .dtype = attention::kDTypeOf<typename Config::T>,
           .loading = core::Loading::kVectors,
           .max_dim = Config::kDim,
-          .max_value_dim = std::min(Config::kDim, core::kWidestGpuHead),
+          .max_value_dim = std::min(Config::kDim, core::kWidestGpuValues),
           .tile = {Config::kRows, Config::kColumns},
           .row_step = Config::kRows,
           .ctas_per_sm = Config::kCtasPerSm,

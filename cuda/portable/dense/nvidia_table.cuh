@@ -61,7 +61,7 @@ constexpr core::Kernel kGeneralKernels[] = {
     split_backward<T, 128,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble}>(),
-    split_backward<T, 512, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
+    split_backward<T, kWidestKeys, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
 };
 
 // From here on they also serve Hopper: for pages, wide heads and float32.
@@ -78,7 +78,7 @@ constexpr core::Kernel kCommonKernels[] = {
           .result = 256}>(),
     forward<T, kGeneral, kWidestKeys, kWide>(),
     forward<T, kGeneral, kWidestKeys, kWideIn64K>(0.5),
-    split_backward<T, 512, kWide, kWide, kWide>(),
+    split_backward<T, kWidestKeys, kWide, kWide, kWide>(),
 };
 
 inline constexpr auto kWideFloats = S{.warps = 4, .block_n = 32, .ctas_per_sm = 2,
@@ -99,7 +99,7 @@ constexpr core::Kernel kFloat32Kernels[] = {
     split_backward<T, 64,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble}>(),
-    split_backward<T, 512, kWideFloats, kWideFloats, kWideFloats>(),
+    split_backward<T, kWidestKeys, kWideFloats, kWideFloats, kWideFloats>(),
 };
 // clang-format on
 

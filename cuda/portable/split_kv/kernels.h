@@ -9,5 +9,6 @@ namespace anyattn::portable {
 core::KernelList split_kv_decoding();  ///< Tiles of 16 rows
 core::KernelList split_kv_prefill();   ///< Larger ones
 core::KernelList split_kv_float32();
+core::KernelList sparse_forward();  ///< Tiles of 16 rows, for `indices`
 
 }  // namespace anyattn::portable

@@ -14,19 +14,21 @@
 
 namespace anyattn::portable {
 
-template <class T, class Cached, int kDim, class Kind, Shape kShape>
+template <class T, class Cached, int kDim, class Kind, Shape kShape, bool kHasIndices>
 struct SplitKv : KernelConfig<T, kDim, Kind, kShape, attention::kPlain> {
   using Base = KernelConfig<T, kDim, Kind, kShape, attention::kPlain>;
   using Stored = Cached;
-  using Scheduler = attention::SplitScheduler<Base::kRows, Base::kColumns>;
+  static constexpr bool kSparse = kHasIndices;
+  using Scheduler =
+      attention::PackedScheduler<attention::SingleCta<Base::kRows>, Base::kColumns, kSparse>;
   static constexpr bool kFloat8 = std::is_same_v<Cached, fp8>;
   /// Large results leave no registers for the job, nor does AMD's compiler. Otherwise each thread
   /// keeps its own, which spares a barrier.
   static constexpr bool kSharesJob =
-      Base::kRows > tile::kWarpRows || Base::kWarpResult > 128 || isa::kLanes > 32;
+      Base::kRows > tile::kWarpRows || Base::kWarpResult > 128 || kSparse || isa::kLanes > 32;
 
   struct Job {
-    attention::PackedWork work;
+    typename Scheduler::Work work;
     uint32_t index;  ///< Of the tile
     int step;
     const void* columns[2];  ///< The first token of the sequence, or of a paged cache, in each Part
@@ -36,8 +38,8 @@ struct SplitKv : KernelConfig<T, kDim, Kind, kShape, attention::kPlain> {
     core::Problem problem;
     Scheduler scheduler;
     attention::PartialResults partials;
-    bool reads_indices = problem.ragged() || problem.q_offsets.present || problem.has_key_range() ||
-                         problem.has_descales();
+    bool reads_indices = kSparse || problem.ragged() || problem.q_offsets.present ||
+                         problem.has_key_range() || problem.has_descales();
     attention::PackedTerms terms{problem};
     tile::Multiplier<T> multiplier{problem.tf32};
     Vectorized<Stored> vectorized{problem};
@@ -54,7 +56,8 @@ class SplitKvCta {
   using Blocks = attention::Blocks<Config::kColumns>;
   using Softmax = attention::OnlineSoftmax<T, Config::kWarpColumns>;
   using Softmaxes = std::array<Softmax, Config::kMTiles>;
-  using Options = attention::PackedScores<T, Config::kWarpColumns, Config::kFloat8>;
+  using Options = attention::PackedScores<T, Config::kWarpColumns, Config::kFloat8,
+                                          typename Config::Scheduler::Work>;
   static constexpr int kShare =
       Config::kResult / Config::kWarpsN;  // the columns that a warp stores
 
@@ -81,31 +84,39 @@ class SplitKvCta {
 
   ANYATTN_DEVICE void run() const {
     isa::prefetch_argument(p_);
+    if (threadIdx.x < isa::kLanes) p_.scheduler.prefetch(p_.problem);
     // A large tile has no register to spare for the difference, nor much to gain by it.
-    const bool persists = Config::kRows > tile::kWarpRows || p_.scheduler.is_persistent();
-    const bool waits_first = p_.reads_indices || persists;
+    const bool persists =
+        (!Config::kSparse && Config::kRows > tile::kWarpRows) || p_.scheduler.is_persistent();
+    const bool waits_first = persists || (Config::kSharesJob && p_.reads_indices);
+    bool has_waited = waits_first;
     if (waits_first) isa::await_earlier_kernels();
-    if (p_.scheduler.stream_k().is_used()) {
-      p_.scheduler.stream_k().template start<Config::kThreads>(shared_.schedule, p_.problem,
-                                                               [] { __syncthreads(); });
-    }
+    if (p_.scheduler.uses_stream_k())
+      p_.scheduler.template find_share<Config::kThreads>(shared_.schedule, p_.problem,
+                                                         [] { __syncthreads(); });
     uint32_t index = persists ? p_.scheduler.kNone : blockIdx.x;
 #pragma unroll 1
     for (int step = 0;;) {
-      if (persists) __syncthreads();
+      if (persists || step > 0) __syncthreads();
       if (persists && step == 0) index = next(index);
       if (index == p_.scheduler.kNone) return;
       Job own;
       Job& job = job_in(own);
       if (!Config::kSharesJob && !persists) {
-        describe<true>(job, blockIdx.x, 0);
+        describe<true>(job, blockIdx.x, step);
       } else if (!Config::kSharesJob || isa::warp_index() == 0) {
         describe<false>(job, index, step);
       }
       if (Config::kSharesJob) __syncthreads();
-      if (!waits_first) isa::await_earlier_kernels();
+      if (!has_waited) {
+        isa::await_earlier_kernels();
+        has_waited = true;
+        // The kernel before may have written the lengths, and any values are safe to describe. So
+        // that was a rehearsal, after which the code and the arguments are in the caches.
+        if (p_.reads_indices) continue;
+      }
       take(job);
-      if (!persists) return;
+      if (!persists && !job.work.continues) return;
       step = isa::uniform(job.work.continues ? job.step + 1 : 0), index = isa::uniform(job.index);
     }
   }
@@ -179,7 +190,7 @@ class SplitKvCta {
   ANYATTN_DEVICE void mainloop(const Job& job, Softmaxes& softmax,
                                typename Config::Result& out) const {
     const int last = Blocks{job.work.columns}.count() - 1;
-    Span ready = options_of(job, 0).ready();
+    auto ready = options_of(job, 0).ready();
     LoaderFor<Config> loader({p_, job}, shared_.loader, last);
 #pragma unroll 1
     for (Step step{last, last - 1}; step.block >= 0; step = {step.next, step.next - 1}) {

@@ -54,6 +54,22 @@ constexpr core::Kernel kPrefillKernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSingle}, kLarge>(0.6),
     split_kv<T, T, 128,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSingle}, kLarge>(0.6),
+    sparse<T, T, 128, S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSingle}>(0.6),
+};
+
+template <class T>
+constexpr core::Kernel kSparseKernels[] = {
+    sparse<T, T, 128,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 2, .buffering = kSingle, .warps_n = 2}>(),
+    sparse<T, T, 576,
+        S{.warps = 4, .block_n = 16, .ctas_per_sm = 1, .buffering = kSingle, .warps_n = 4,
+          .result = 512}>(),
+    sparse<T, fp8, 256,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle, .warps_n = 2}>(),
+    core::as_sparse(split_kv<T, fp8, 576,
+        S{.warps = 4, .block_n = 16, .ctas_per_sm = 1, .buffering = kSingle, .warps_n = 4,
+          .result = 512},
+        Traits{.mla = true}, true>()),
 };
 
 template <class T>
@@ -62,6 +78,8 @@ constexpr core::Kernel kFloat32SplitKvKernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle}, kLarge>(),
     split_kv<T, T, 256,
         S{.warps = 2, .block_n = 32, .ctas_per_sm = 1, .buffering = kSliced, .slice = 64}, kLarge>(),
+    sparse<T, T, 256,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 1, .buffering = kSliced, .slice = 64}>(),
 };
 #else
 template <class T>
@@ -92,6 +110,10 @@ constexpr core::Kernel kDecodingKernels[] = {
     split_kv<T, fp8, 128,
         S{.warps = 1, .block_n = 16, .ctas_per_sm = 8, .buffering = kDouble, .ahead = 2},
         Traits{.saturating_ctas = 8}>(),
+    split_kv<T, fp8, 128,
+        S{.warps = 4, .block_n = 64, .ctas_per_sm = 2, .buffering = kDouble, .warps_n = 4,
+          .ahead = 2},
+        Traits{.saturating_ctas = 2}>(0.9),
     split_kv<T, fp8, 256,
         S{.warps = 2, .block_n = 32, .ctas_per_sm = 3, .buffering = kDouble, .warps_n = 2},
         Traits{.saturating_ctas = 3}>(),
@@ -107,6 +129,13 @@ constexpr core::Kernel kDecodingKernels[] = {
 
 template <class T>
 constexpr core::Kernel kPrefillKernels[] = {
+    // Decoding within 99 KiB, which Hopper has no need of.
+    split_kv<T, T, 128,
+        S{.warps = 4, .block_n = 64, .ctas_per_sm = 1, .buffering = kDouble, .warps_n = 4},
+        Traits{.saturating_ctas = 1}>(0.9),
+    split_kv<T, T, 256,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 1, .buffering = kDouble, .warps_n = 2},
+        Traits{.saturating_ctas = 1}>(0.9),
     split_kv<T, T, 64,
         S{.warps = 4, .m_tiles = 2, .block_n = 64, .ctas_per_sm = 2, .buffering = kDouble},
         kLarge>(0.6),
@@ -123,6 +152,23 @@ constexpr core::Kernel kPrefillKernels[] = {
         kLarge>(0.6),
     split_kv<T, fp8, 256,
         S{.warps = 4, .block_n = 16, .ctas_per_sm = 2, .buffering = kDouble}, kLarge>(0.6),
+    sparse<T, T, 128, S{.warps = 4, .block_n = 64, .ctas_per_sm = 2, .buffering = kSliced}>(0.6),
+};
+
+template <class T>
+constexpr core::Kernel kSparseKernels[] = {
+    sparse<T, T, 128,
+        S{.warps = 4, .block_n = 64, .ctas_per_sm = 3, .buffering = kDouble, .warps_n = 4}>(),
+    sparse<T, T, 256,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 3, .buffering = kDouble, .warps_n = 2}>(),
+    sparse<T, T, 576,
+        S{.warps = 4, .block_n = 16, .ctas_per_sm = 2, .buffering = kDouble, .warps_n = 4,
+          .result = 512}>(),
+    sparse<T, fp8, 256,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble, .warps_n = 2}>(),
+    sparse<T, fp8, 576,
+        S{.warps = 2, .block_n = 16, .ctas_per_sm = 2, .buffering = kDouble, .warps_n = 2,
+          .result = 512}>(),
 };
 
 template <class T>
@@ -133,6 +179,8 @@ constexpr core::Kernel kFloat32SplitKvKernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSliced, .slice = 64}, kLarge>(),
     split_kv<T, T, 256,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSliced, .slice = 32}, kLarge>(),
+    sparse<T, T, 256,
+        S{.warps = 2, .block_n = 32, .ctas_per_sm = 2, .buffering = kSliced, .slice = 32}>(),
 };
 #endif
 // clang-format on

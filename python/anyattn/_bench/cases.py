@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from . import model_cases, serving_cases
+from . import model_cases, serving_cases, sparse_cases
 from .dense import Case
 from .layers import Layer
+from .selections import Selection
 from .workload import Passes, Workload
 
-Kind = TypeVar("Kind", Case, Layer)
+Kind = TypeVar("Kind", Case, Layer, Selection)
 
 
 def _packed(lengths: list[int], heads: int, kv_heads: int) -> Case:
@@ -140,6 +141,11 @@ SUITES: dict[str, dict[str, Sequence[Workload]]] = {
     "serve-invariant": {"cuda": serving_cases.INVARIANT},
     "serve-cases": {"cuda": serving_cases.COMPARISONS},
     "latent": {"cuda": serving_cases.LATENT},
+    "sparse": {"cuda": sparse_cases.SPARSE},
+    "selected": {"cuda": [*sparse_cases.SELECTED, *sparse_cases.SELECTED_DECODING]},
+    "selected-backward": {"cuda": _each(sparse_cases.SELECTED, passes="backward")},
+    "blocks": {"cuda": sparse_cases.BLOCKS},
+    "blocks-backward": {"cuda": _each(sparse_cases.BLOCKS, passes="backward")},
     "train": {"cuda": model_cases.TRAIN},
     "train-backward": {"cuda": _each(model_cases.TRAIN, passes="backward")},
     "masks": {"cuda": model_cases.MASKS},

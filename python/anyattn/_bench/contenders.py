@@ -34,7 +34,7 @@ def _ours(scores: Options, case: Case, q: Any, k: Any, v: Any, dout: Any = None)
         options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
         return lambda: attention(q[0], k[0], v[0], **options)[None]
     if case.page_size:
-        k, v, paging = _in_pages(case, case.page_size, k, v)
+        (k, v), paging = in_pages(case.page_size, k, v)
         options |= paging
     if dout is None:
         return functools.partial(attention, q, k, v, **options)
@@ -57,17 +57,18 @@ def _ours_widened(case: Case, q: Any, k: Any, v: Any) -> Thunk:
     return _ours({}, case, q, k.to(q.dtype), v.to(q.dtype))
 
 
-def _in_pages(case: Case, size: int, k: Any, v: Any) -> tuple[Any, Any, Options]:
-    """The pages lie in random order."""
+def in_pages(size: int, *arrays: Any) -> tuple[list[Any], Options]:
+    """Return k and any v as a paged cache, and its options. The pages lie in random order."""
     import torch
 
-    order = torch.randperm(case.batch * case.length // size, device=k.device)
-    k, v = (
+    batch, length = arrays[0].shape[:2]
+    order = torch.randperm(batch * length // size, device=arrays[0].device)
+    caches = [
         x.view(torch.uint8).reshape(len(order), size, x.shape[2], -1)[order].view(x.dtype)
-        for x in (k, v)
-    )
-    table = order.argsort().int().reshape(case.batch, -1)
-    return k, v, {"page_table": table, "kv_lengths": table.new_full((case.batch,), case.length)}
+        for x in arrays
+    ]
+    table = order.argsort().int().reshape(batch, -1)
+    return caches, {"page_table": table, "kv_lengths": table.new_full((batch,), length)}
 
 
 def through_autograd(
@@ -113,8 +114,7 @@ def _pytorch(backend: str, scores: Options, case: Case, *inputs: Any) -> Thunk:
 def _flex(scores: Options, case: Case, *inputs: Any) -> Thunk:
     """Its block mask is made here, and so is not timed."""
     import torch
-    import torch._functorch.config
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import create_block_mask
 
     def change(x: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
         if "softcap" in scores:
@@ -137,10 +137,9 @@ def _flex(scores: Options, case: Case, *inputs: Any) -> Thunk:
                 keeps, None, None, case.length, case.length, inputs[0].device
             )
         }
-    torch.compiler.reset()  # past a few recompilations it would run uncompiled
-    torch._functorch.config.donated_buffer = False  # the backward pass runs many times
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return _heads_first(functools.partial(compiled, **options), scores, case, *inputs)
+    return _heads_first(
+        functools.partial(libraries.compiled_flex(), **options), scores, case, *inputs
+    )
 
 
 def _triangle(function: Callable[..., Any], scores: Options, case: Case, *inputs: Any) -> Thunk:

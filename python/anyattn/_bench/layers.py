@@ -27,7 +27,7 @@ from .workload import (
     visible_scores,
 )
 
-Forward = Callable[[Any, Any, Any], Any]
+Forward = Callable[..., Any]  # of q, k and v
 _SCORES_AT_ONCE = 2**27  # in the check
 _SDPA = {"cuDNN": "CUDNN_ATTENTION", "FA2": "FLASH_ATTENTION", "Efficient": "EFFICIENT_ATTENTION"}
 
@@ -45,6 +45,7 @@ class Layer:
     window: Window = None
     kv_lengths: tuple[int, ...] = ()  # if not `q_lengths`
     v_dim: int | None = None
+    latent: int | None = None  # the first elements of a key, which are its value
     sinks: bool = False
     bias: bool = False  # which the batch shares
     reshape_scores: Callable[[Any, Any], object] | None = None  # changes q and k in place
@@ -62,23 +63,21 @@ class Layer:
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
-        """Those of q, k, v and out."""
+        """Those of q, k, v unless it is latent, and out."""
         queries, keys = self._token_axes(self.q_lengths), self._token_axes(self._keys)
-        return [
-            (*tokens, heads, dim or self.dim)
-            for tokens, heads, dim in (
-                (queries, self.heads, self.dim),
-                (keys, self.kv_heads, self.dim),
-                (keys, self.kv_heads, self.v_dim),
-                (queries, self.heads, self.v_dim),
-            )
-        ]
+        q, k = (*queries, self.heads, self.dim), (*keys, self.kv_heads, self.dim)
+        v, out = ((*x[:-1], self._value_dim) for x in (k, q))
+        return [q, k, out] if self.latent else [q, k, v, out]
+
+    @property
+    def _value_dim(self) -> int:
+        return self.latent or self.v_dim or self.dim
 
     @property
     def flops(self) -> float:
         sequences = zip(self.q_lengths, self._keys, strict=True)
         scores = self.heads * sum(visible_scores(*x, self.causal, self.window) for x in sequences)
-        width = self.dim + (self.v_dim or self.dim)
+        width = self.dim + self._value_dim
         return 2 * scores * width * FORWARD_PASSES_OF_WORK[self.passes]
 
     @property
@@ -87,8 +86,8 @@ class Layer:
         return h100_floor(self.flops, traffic * (1 if self.passes == "forward" else 2))
 
     def entries(self, machine: Machine) -> dict[str, Entry]:
-        shapes = self._shapes[: 3 if self.passes == "forward" else 4]
-        inputs = [machine.randn(shape, machine.dtype) for shape in shapes]
+        inputs = [machine.randn(shape, machine.dtype) for shape in self._shapes[:-1]]
+        dout = None if self.passes == "forward" else machine.randn(self._shapes[-1], machine.dtype)
         if self.reshape_scores:
             self.reshape_scores(*inputs[:2])
         options: Options = {"causal": self.causal, "window": self.window}
@@ -97,13 +96,20 @@ class Layer:
         if self.bias:
             shape = 1, self.heads, self.q_lengths[0], self._keys[0]
             options["bias"] = machine.randn(shape, machine.dtype)
-        expected = functools.cache(functools.partial(self._expected, inputs, options))
+        expected = functools.cache(functools.partial(self._expected, inputs, dout, options))
         check = functools.partial(self._check, expected, TOLERANCE[machine.dtype])
-        given = [*inputs, None][:4]
+        given = *inputs, dout
+        found = self._contenders(inputs[0], options)
+        if self.latent:
+            found = {name: functools.partial(self._on_a_view, x) for name, x in found.items()}
+            found[OURS] = functools.partial(attention, v=None, v_dim=self.latent, **options)
         return {
             name: Entry(functools.partial(through_autograd, self.passes, forward, *given), check)
-            for name, forward in self._contenders(inputs[0], options).items()
+            for name, forward in found.items()
         }
+
+    def _on_a_view(self, forward: Forward, q: Any, k: Any) -> Any:
+        return forward(q, k, k[..., : self.latent])
 
     def _token_axes(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
         return len(lengths), max(lengths)
@@ -128,7 +134,9 @@ class Layer:
         found["FA4"] = libraries.fa4
         return {name: functools.partial(peer, **options) for name, peer in found.items()}
 
-    def _expected(self, inputs: list[Any], options: Options) -> list[tuple[int, Any, Any]]:
+    def _expected(
+        self, inputs: list[Any], dout: Any, options: Options
+    ) -> list[tuple[int, Any, Any]]:
         """Return (which result, index, values) for a key head at each end of the batch."""
         import torch
 
@@ -138,20 +146,21 @@ class Layer:
             at_q = *self._tokens(self.q_lengths, sequence), heads
             at_k = *self._tokens(self._keys, sequence), slice(head, head + 1)
             places = at_q, at_k, at_k
-            q, k, v = (
+            leaves = [
                 x[at].double().requires_grad_(self.passes != "forward")
                 for x, at in zip(inputs, places, strict=False)
-            )
+            ]
+            q, k = leaves[:2]
             sinks, outs = options["sinks"][heads] if self.sinks else None, []
             together = max(1, _SCORES_AT_ONCE // (group * len(k)))
             for rows in torch.arange(len(q), device=q.device).split(together):
                 hidden = hidden_keys(rows + len(k) - len(q), len(k), self.causal, self.window)
                 bias = options["bias"][0, heads][:, rows] if self.bias else 0
-                out = attend(q[rows], k, v, hidden, bias, sinks)
+                out = attend(q[rows], k, leaves[-1][..., : self.latent], hidden, bias, sinks)
                 if out.requires_grad:
-                    out.backward(inputs[3][at_q][rows].double())
+                    out.backward(dout[at_q][rows].double())
                 outs.append(out.detach())
-            wanted = [torch.cat(outs)] if self.passes == "forward" else [q.grad, k.grad, v.grad]
+            wanted = [torch.cat(outs)] if self.passes == "forward" else [x.grad for x in leaves]
             found += [(i, places[i], want) for i, want in enumerate(wanted)]
         return found
 
@@ -160,7 +169,7 @@ class Layer:
         errors = []
         for i, at, want in expected():
             if self.passes == "forward":
-                require_shape(result, self._shapes[3])
+                require_shape(result, self._shapes[-1])
                 errors.append(compare(result[at], want, tolerance))
             else:
                 require_shape(result[i], self._shapes[i])

@@ -12,12 +12,13 @@ from .machines import Thunk
 from .workload import DeclinedError, Window
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from .batches import Step
 
 WIDEST_FLASH_HEAD = 256
 _LATENT_PAGE = 16
+_FLEX_TILE = 128  # its tiles must be given for smaller blocks
 
 
 class Packing(NamedTuple):
@@ -118,6 +119,41 @@ def fa4(
         q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets,
         max_seqlen_q=longest, max_seqlen_k=longest, **options,
     )[0]  # fmt: skip
+
+
+def compiled_flex() -> Callable[..., Any]:
+    import torch
+    import torch._functorch.config
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch.compiler.reset()  # past a few recompilations it would run uncompiled
+    torch._functorch.config.donated_buffer = False  # the backward pass runs many times
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def flex_blocks(indices: Any, size: int, tokens: int) -> Callable[..., Any]:
+    """Return FlexAttention on full lists of square blocks. Its block mask is made here."""
+    import torch
+    from torch.nn.attention.flex_attention import BlockMask
+
+    lists = indices.transpose(1, 2)
+    counts = torch.full_like(lists[..., 0], lists.shape[-1]).contiguous()
+    padded = torch.nn.functional.pad(lists, (0, lists.shape[-2] - lists.shape[-1])).contiguous()
+    mask = BlockMask.from_kv_blocks(
+        0 * counts, padded, counts, padded, size, seq_lengths=(tokens, tokens)
+    )
+    tiles = {f"BLOCK_{side}": size for side in ("M", "N", "M1", "N1", "M2", "N2")}
+    flex = functools.partial(
+        compiled_flex(), block_mask=mask, kernel_options=tiles if size < _FLEX_TILE else None
+    )
+    return lambda *inputs: flex(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
+
+
+def flash_mla_sparse(indices: Any, latent: int | None, q: Any, cache: Any) -> Any:
+    """Its prefill kernel, which takes one sequence of DeepSeek's sizes."""
+    _need((len(q), q.shape[-1], latent) == (1, 576, 512))
+    prefill = _module("sgl_kernel.flash_mla").flash_mla_sparse_fwd
+    return prefill(q[0], cache[0], indices[0], q.shape[-1] ** -0.5, latent)[0][None]
 
 
 # Those below take a serving step. They make their schedule, and return the call that is timed.

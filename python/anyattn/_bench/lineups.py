@@ -20,7 +20,8 @@ def _packed(step: Step, **changes: Any) -> Thunk:
     options = {
         "q": step.q,
         "k": step.k,
-        "v": step.v,
+        "v": None if step.batch.latent else step.v,
+        "v_dim": step.batch.latent,
         "causal": True,
         "window": step.batch.window,
         "page_table": step.table,

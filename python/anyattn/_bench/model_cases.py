@@ -22,6 +22,7 @@ TRAIN = [
     Layer("gemma window", (8192,) * 2, 16, 8, 256, causal=True, window=(1023, 0)),
     Layer("qwen3.5", (8192,) * 2, 16, 2, 256, causal=True),
     Layer("gemma4 global", (8192,), 16, 2, 512, causal=True),
+    Layer("gemma4 global v_dim", (8192,), 16, 2, 512, causal=True, latent=512),
     Layer("gpt2", (1024,) * 32, 12, 12, 64, causal=True),
     Layer("flux", (4608,), 24, 24, 128),
     Layer("wan self", (32760,), 12, 12, 128),

@@ -72,7 +72,10 @@ _MLA = Batch(
     "", (), spread(64, 1024, 16384), 1, 1, 576, 64, latent=512, lineup=lineups.latent_peers
 )
 LATENT = [
-    *(replace(_MLA, name=f"latent h{h}", q_lengths=(1,) * 64, heads=h) for h in (16, 64, 128)),
+    *(
+        replace(_MLA, name=f"latent h{h}", q_lengths=(1,) * 64, heads=h)
+        for h in (8, 16, 20, 40, 64, 96, 128)
+    ),
     replace(_MLA, name="latent h128 draft 2", q_lengths=(2,) * 64, heads=128),
 ]
 

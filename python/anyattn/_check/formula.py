@@ -68,6 +68,14 @@ def visible(
     return keep, behind, live
 
 
+def listed(indices: Any, block_size: tuple[int, int], heads: int, queries: int, keys: int) -> Array:
+    """Return the booleans, [*batch, H, Sq, Sk], that the lists spell out."""
+    lists = np.swapaxes(np.asarray(indices), -2, -3)
+    named = (lists[..., None] == np.arange(keys) // block_size[1]).any(-2)
+    named = named[..., np.arange(queries) // block_size[0], :]
+    return np.repeat(named, heads // max(lists.shape[-3], 1), -3)
+
+
 def _mixed(state: int, number: int) -> int:
     x = (state + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
@@ -107,7 +115,8 @@ def _padded(
     q: Array, k: Array, v: Array, dout: Array | None, dlse: Array, working: str,
     scale: float | None = None, bias: Array | None = None, mask: Array | None = None,
     softcap: float | None = None, alibi_slopes: Any = None, sinks: Any = None, dropout: float = 0,
-    seed: Any = None, dropout_offset: Any = None, **masks: Any,
+    seed: Any = None, dropout_offset: Any = None, indices: Any = None,
+    block_size: tuple[int, int] = (1, 1), max_for_lse: bool = False, **masks: Any,
 ) -> list[Array]:  # fmt: skip
     def step(x: Array) -> Array:
         return rounded(x, working)
@@ -124,6 +133,8 @@ def _padded(
     group = heads // max(k.shape[-2], 1)
     scale = dim**-0.5 if scale is None else scale
     keep, behind, live = visible(tuple(batch), queries, k.shape[-3], **masks)
+    if indices is not None:
+        keep = keep & listed(indices, block_size, heads, queries, k.shape[-3])
     rows, columns = keep.any(-1, keepdims=True), _flipped(keep).any(-1, keepdims=True)
     # The rest may hold NaN.
     queries, keys = np.where(rows, by_head(q), 0), np.where(columns, by_head(k, group), 0)
@@ -152,6 +163,8 @@ def _padded(
     dropped = step(weights * gain)
     with np.errstate(divide="ignore"):
         results = [np.swapaxes(step(dropped @ values), -2, -3), (top + np.log(total))[..., 0]]
+    if max_for_lse:
+        results[1] = scores.max(-1, initial=-np.inf)
     if dout is None:
         return results
 
@@ -175,13 +188,31 @@ def _padded(
 
 
 def evaluate(
-    q: Array, k: Array, v: Array, dout: Array | None = None, dlse: Array | None = None,
-    working: str = "float64", cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, **options: Any,
+    q: Array, k: Array, v: Array | None, dout: Array | None = None, dlse: Array | None = None,
+    working: str = "float64", v_dim: int | None = None, **options: Any,
 ) -> list[Array]:  # fmt: skip
-    """Return out and lse, and given dout also dq, dk, dv and the terms of any dbias and dsinks.
+    """Return out and lse, and given dout also dq, dk, any dv and the terms of any dbias and dsinks.
 
-    Each step's result is rounded to the type `working`. A packed call is one for each sequence.
+    Each step's result is rounded to the type `working`.
     """
+    results = _by_sequence(q, k, k[..., :v_dim] if v is None else v, dout, dlse, working, **options)
+    if v is None and dout is not None:
+        results[3][..., :v_dim] += results.pop(4)
+        results[3] = rounded(results[3], working)
+    return results
+
+
+def largest_scores(q: Array, k: Array, v: Array | None, **options: Any) -> Array:
+    """Return what `return_max` does."""
+    options.pop("sinks", None)
+    return evaluate(q, k, v, max_for_lse=True, **options)[1]
+
+
+def _by_sequence(
+    q: Array, k: Array, v: Array, dout: Array | None, dlse: Array | None, working: str,
+    cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, **options: Any,
+) -> list[Array]:  # fmt: skip
+    """A packed call is one for each sequence."""
     for hint in ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "batch_invariant"):
         options.pop(hint, None)
     lse = np.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), -np.inf)
@@ -214,6 +245,9 @@ def evaluate(
             ]
         if (drafts := mine.get("draft_mask")) is not None:
             mine["draft_mask"] = np.broadcast_to(drafts, (*q.shape[:-2], drafts.shape[-1]))[rows]
+        if (lists := mine.get("indices")) is not None:
+            leading = q.shape[:-2] if cu_seqlens_q is not None else (count, lists.shape[-3])
+            mine["indices"] = np.broadcast_to(lists, (*leading, *lists.shape[-2:]))[rows]
         dout_rows = None if dout is None else dout[rows]
         out[rows], lse[in_lse], *gradients = _padded(
             q[rows], k[in_k], v[in_v], dout_rows, dlse[in_lse], working, **mine

@@ -52,6 +52,15 @@ class Call:
         return "dout" in self.arrays
 
     @property
+    def value_dim(self) -> Any:
+        return self.arrays["v"].shape[-1] if "v" in self.arrays else self.settings["v_dim"]
+
+    @property
+    def recorded(self) -> tuple[str, ...]:
+        """The results of a forward call that is traced or differentiated, which always has lse."""
+        return ("out", "lse", "max") if "max" in self.results else ("out", "lse")
+
+    @property
     def drops(self) -> bool:
         return bool(self.settings.get("dropout", 0) > 0)
 
@@ -71,7 +80,7 @@ class Call:
 def require_axes(call: Call, mapped: int = 0) -> None:
     """The one check that cannot wait until a traced call runs."""
     for name in "qkv":
-        if (axes := call.arrays[name].ndim - mapped) < 3:
+        if name in call.arrays and (axes := call.arrays[name].ndim - mapped) < 3:
             raise ValueError(f"attention: {name} has {axes} axes; it needs at least 3.")
 
 
@@ -80,7 +89,7 @@ def result_shapes(call: Call) -> dict[str, tuple[Any, ...]]:
     if call.is_backward:
         return {name: tuple(call.arrays[name[1:]].shape) for name in call.results}
     *batch, queries, heads, _ = call.arrays["q"].shape
-    out = (*batch, queries, heads, call.arrays["v"].shape[-1])
+    out = (*batch, queries, heads, call.value_dim)
     return {name: out if name == "out" else (*batch, heads, queries) for name in call.results}
 
 

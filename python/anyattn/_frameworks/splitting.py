@@ -34,6 +34,9 @@ def label_axes(call: Call) -> dict[str, Labels]:
     key_heads = HEADS if shapes["k"][-2] == heads else KEY_HEADS
     of_heads = {"heads": (HEADS, heads), "key heads": (key_heads, shapes["k"][-2])}
 
+    has_a_list_for_each_head = shapes.get("indices", ())[-2:-1] == (heads,)
+    of_heads["lists"] = of_heads["heads" if has_a_list_for_each_head else "key heads"]
+
     # Dropout's offset can place a shard only if the numbers of its sequences form one run.
     splittable = (
         0 if mapping.is_varlen(call) else first_numbered(call) + 1 if call.drops else len(batch)
@@ -48,7 +51,7 @@ def label_axes(call: Call) -> dict[str, Labels]:
         axes: list[tuple[str | None, int]] = [] if paged else [*leading]
         if name == "seed":
             axes = [*axes[: len(shape) - 1], (None, 2)]
-        elif name == "lse" or name in AFTER_BATCH:
+        elif name in ("lse", "max") or name in AFTER_BATCH:
             last = AFTER_BATCH.get(name, ("heads", "queries"))
             axes += [of_heads.get(axis, (None, 0)) for axis in last]
         else:
@@ -105,4 +108,6 @@ def splitting_axes(split: Split) -> list[Any]:
 
 def key_head_axes(labels: Mapping[str, Labels]) -> dict[str, int]:
     """Return the inputs that have an axis of key heads, with that axis."""
-    return {"k": -2, "v": -2, **{n: -1 for n in DESCALES if KEY_HEADS in labels.get(n, ())}}
+    options = {"indices": -2, **dict.fromkeys(DESCALES, -1)}
+    rows = {name: -2 for name in ("k", "v") if name in labels}
+    return {**rows, **{n: x for n, x in options.items() if KEY_HEADS in labels.get(n, ())}}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ._install import install
 
 if TYPE_CHECKING:
-    from . import cuequivariance, flash_attn, flash_attn_interface, transformers
+    from . import cuequivariance, flash_attn, flash_attn_interface, flash_mla, transformers
     from ._jax_nn import dot_product_attention
     from ._sdpa import scaled_dot_product_attention
 
@@ -17,6 +17,7 @@ __all__ = [
     "dot_product_attention",
     "flash_attn",
     "flash_attn_interface",
+    "flash_mla",
     "install",
     "scaled_dot_product_attention",
     "transformers",

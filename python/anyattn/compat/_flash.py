@@ -86,8 +86,11 @@ def backward_into(
 
 def absorb_qv(
     q: Tensor, k: Tensor, v: Tensor, qv: Tensor, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    """q . k + qv . v is one product over a longer head, whose first elements are the value."""
+) -> tuple[Tensor, Tensor, Any]:
+    """q . k + qv . v is one product over a longer head, whose first elements are the value.
+
+    Return q, k and v, which is None, and add `v_dim` to the options.
+    """
     if qv.shape != (wanted := (*q.shape[:-1], v.shape[-1])) or k.shape[:-1] != v.shape[:-1]:
         raise ValueError(
             f"attention: qv has shape {tuple(qv.shape)}, k {tuple(k.shape)} and v "
@@ -95,18 +98,23 @@ def absorb_qv(
         )
     if any(name in options for name in DESCALES):
         raise UnsupportedError("attention: qv cannot be given with a descale.")
-    dim = v.shape[-1]
+    dim = options["v_dim"] = v.shape[-1]
     if _follows_in_memory(k, v):
         joined = v.as_strided((*v.shape[:-1], dim + k.shape[-1]), v.stride())
     else:
         joined = torch.cat([v, k], -1)
-    return torch.cat([qv, q], -1), joined, joined[..., :dim]
+    return torch.cat([qv, q], -1), joined, None
 
 
 def _follows_in_memory(k: Tensor, v: Tensor) -> bool:
+    """The stride of an axis of size 1 is arbitrary: `unsqueeze` gives k and v different ones."""
+    learns = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
     return (
-        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
-        and (k.dtype, k.stride(), 1) == (v.dtype, v.stride(), v.stride(-1))
+        not (torch.compiler.is_compiling() or learns)
+        and (k.dtype, k.stride(-1), v.stride(-1)) == (v.dtype, 1, 1)
+        and all(
+            k.size(axis) == 1 or k.stride(axis) == v.stride(axis) for axis in range(k.dim() - 1)
+        )
         and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
         and k.storage_offset() == v.storage_offset() + v.shape[-1]
     )

@@ -16,6 +16,7 @@ from ._imports import after_import, alias
 
 # Those of FlashAttention's interfaces. Programs compare them to learn which arguments exist.
 VERSIONS = {2: "2.8.3", 3: "3.0.0", 4: "4.0.0b43"}
+FLASH_MLA_VERSION = "1.0.0"
 # The modules that hold cuEquivariance's function, by framework.
 _CUEQUIVARIANCE = {"torch": ("", ".primitives.triangle"), "jax": ("", ".triangle")}
 
@@ -25,7 +26,8 @@ def install(name: str) -> None:
 
     Args:
         name: "flash_attn", "flash_attn_3" (or "flash_attn_interface") or "flash_attn_4" takes over
-            that package's attention. Its other parts come from the real package, if installed.
+            that package's attention, as does "flash_mla". Its other parts come from the real
+            package, if installed.
             "cuequivariance_torch" or "cuequivariance_jax" replaces the real package's
             `triangle_attention` and nothing else, and "cuequivariance" does so for those present.
             "sdpa" replaces `torch.nn.functional.scaled_dot_product_attention`, and leaves to
@@ -70,6 +72,11 @@ def _flash_attention_4() -> None:
     _stand_in_for_pytorchs("FA4")
 
 
+def _flash_mla() -> None:
+    names = ("flash_mla", "flash_mla.flash_mla_interface")
+    alias("flash_mla", FLASH_MLA_VERSION, {name: name for name in names})
+
+
 def _stand_in_for_pytorchs(name: str) -> None:
     """A program may activate that version as PyTorch's flash back end, as torchtitan does."""
 
@@ -101,6 +108,7 @@ _INSTALLERS: dict[str, Callable[[], object]] = {
     "flash_attn_interface": _flash_attention_3,
     "flash_attn_3": _flash_attention_3,
     "flash_attn_4": _flash_attention_4,
+    "flash_mla": _flash_mla,
     "cuequivariance": partial(_patch_cuequivariance, *_CUEQUIVARIANCE),
     **{f"cuequivariance_{x}": partial(_patch_cuequivariance, x) for x in _CUEQUIVARIANCE},
     "sdpa": lambda: _ours("_every_sdpa").activate(),

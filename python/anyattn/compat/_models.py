@@ -18,7 +18,7 @@ from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedModel
 
 from .._core import UnsupportedError
-from . import _continuous, _recurrences, _towers
+from . import _continuous, _indexers, _recurrences, _towers
 from ._patches import NAME, wrap
 
 
@@ -113,10 +113,7 @@ def _checked_callers(model: Module) -> list[Module]:
     callers = [x for x in callers if _names_us(getattr(x, "config", None))]
     if not callers:
         _refuse(f"{name} passes that name to no layer that calls AttentionInterface")
-    for layer in callers:
-        code = inspect.unwrap(type(layer).forward).__code__
-        if "block_indices" in code.co_varnames and getattr(layer, "indexer", None) is not None:
-            _refuse(f"{type(layer).__name__} passes block_indices, which is not supported")
+    _indexers.adopt(callers)
     return callers
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from ._patches import NAME, wrap
+from ._patches import NAME, keywords_of, wrap
 
 _QUESTION = "is_flash_attention_requested"
 _CONFIGS: set[type] = set()
@@ -37,8 +37,7 @@ def _packing_file(kind: type[Module]) -> str | None:
     code = getattr(forward, "__code__", None)
     if code is None or _QUESTION not in code.co_names or _QUESTION not in forward.__globals__:
         return None
-    keywords = (y for x in code.co_consts for y in (x if isinstance(x, tuple) else (x,)))
-    return forward.__module__ if "cu_seq_lens_q" in keywords else None
+    return forward.__module__ if "cu_seq_lens_q" in keywords_of(code) else None
 
 
 @functools.cache

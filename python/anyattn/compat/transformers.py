@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._api import attention
 from .._core import UnsupportedError
-from . import _continuous, _documents, _masks, _recurrences, _towers
+from . import _continuous, _documents, _indexers, _masks, _recurrences, _towers
 from ._flash import Options
 from ._mask_tensor import Mask, cannot_read
 from ._sdpa import _refuse_context_parallel, masking, tokens_first
@@ -18,8 +18,14 @@ from ._sdpa import _refuse_context_parallel, masking, tokens_first
 __all__ = ["register"]
 
 # A model passes on every keyword that it was called with, so only these can be told from noise.
-_REFUSED = frozenset(("output_attentions", "head_mask", "block_indices"))
-_NOT_PACKED = ("bias", "mask", "key_range", "kv_starts")  # what a packed call cannot have
+_REFUSED = frozenset(("output_attentions", "head_mask"))
+_NOT_PACKED = (
+    "bias",
+    "mask",
+    "key_range",
+    "kv_starts",
+    "indices",
+)  # what a packed call cannot have
 _THEIR_MODELS = "transformers.models."
 _OFFERS: dict[tuple[str, str], bool] = {}  # not functools.cache, which dynamo would trace through
 
@@ -57,11 +63,16 @@ def _attention(
     position_ids: Tensor | None = None,
     indices: Tensor | None = None,
     sinks: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Take `[batch, heads, tokens, dim]`, and return `[batch, tokens, heads, dim]`."""
     if not _REFUSED.isdisjoint(others):
         _refuse(others)
+    if block_indices is not None:
+        options = _indexers.block_options(module, block_indices, key.shape[2], others)
+        options.update({"scale": scaling, "dropout": dropout or None})
+        return tokens_first(query, key, value, True, options).contiguous(), None
     if "read_index" in others:
         if any(x is not None for x in (attention_mask, position_bias, indices, sinks)):
             raise UnsupportedError(
@@ -105,7 +116,8 @@ def _attend(
 ) -> Tensor:  # fmt: skip
     options: Options = {"scale": scaling, "dropout": dropout or None}
     if attention_mask is None:
-        options.update(_unmasked(query, key, causal, sliding_window))
+        if indices is None:  # which already say all that is seen
+            options.update(_unmasked(query, key, causal, sliding_window))
     elif isinstance(attention_mask, Mask) or hasattr(attention_mask, "anyattn_pattern"):
         options.update(_masks.options_of(attention_mask))
     else:
@@ -117,7 +129,7 @@ def _attend(
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if indices is not None:
-        options["mask"] = _selected(indices, key.shape[2]) & options.get("mask", True)
+        options.update(_indexers.token_options(indices))
 
     if position_ids is not None and (cu_seq_lens_q is None or cu_seq_lens_k is None):
         if len(query) == 1 and not cannot_read(query.device):
@@ -179,17 +191,6 @@ def _narrow(options: Options, start: Tensor, end: Tensor) -> None:
     if "key_range" in options:
         start, end = start.maximum(options["key_range"][0]), end.minimum(options["key_range"][1])
     options["key_range"] = start, end
-
-
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """Turn the keys that an indexer chose, `[batch, Sq, n]`, into a mask. -1 is no key."""
-    if indices.dim() != 3:
-        raise UnsupportedError(
-            f"attention: indices has shape {tuple(indices.shape)}; it must be [batch, queries, n]."
-        )
-    columns = (indices.long() + 1).where((indices >= 0) & (indices < keys), 0)
-    chosen = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool)
-    return chosen.scatter(-1, columns, True)[:, None, :, 1:]
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, options: Options) -> Tensor:

@@ -36,16 +36,18 @@ def all_to_all_attention(
     """
     refuse_options(options, ("page_table", *DESCALES), "across devices.")
     ranks = ranks_of(q, group)
-    _frameworks.require_same(_frameworks.of("q", q), {"q": q, "k": k, "v": v})
-    if min(q.ndim, k.ndim, v.ndim) < 3 or q.shape[_HEADS] % ranks.size:
+    arrays = {"q": q, "k": k} if v is None else {"q": q, "k": k, "v": v}
+    _frameworks.require_same(_frameworks.of("q", q), arrays)
+    if min(x.ndim for x in arrays.values()) < 3 or q.shape[_HEADS] % ranks.size:
         raise ValueError(
             f"attention: q has shape {tuple(q.shape)} and k {tuple(k.shape)}; each must be "
             f"(*batch, tokens, heads, dim), and the {ranks.size} ranks must divide q's heads. "
             "ring_attention takes any number."
         )
-    mine = _for_own_heads(dict(options), q, ranks)
-    q, k, v = (ranks.all_to_all(_with_heads_for_all(x, ranks), _HEADS, _TOKENS) for x in (q, k, v))
-    out, lse = attention(q, k, v, return_lse=True, **mine)
+    mine = _for_own_heads(dict(options), q, k.shape[_HEADS], ranks)
+    for name, x in arrays.items():
+        arrays[name] = ranks.all_to_all(_with_heads_for_all(x, ranks), _HEADS, _TOKENS)
+    out, lse = attention(arrays["q"], arrays["k"], arrays.get("v"), return_lse=True, **mine)
     out = ranks.all_to_all(out, _TOKENS, _HEADS)
     return (out, ranks.all_to_all(lse, -1, -2)) if _values.flag("return_lse", return_lse) else out
 
@@ -60,7 +62,7 @@ def _with_heads_for_all(x: Any, ranks: Ranks) -> Any:
     return repeated.reshape(*leading, heads * times, dim)
 
 
-def _for_own_heads(options: dict[str, Any], q: Any, ranks: Ranks) -> dict[str, Any]:
+def _for_own_heads(options: dict[str, Any], q: Any, key_heads: int, ranks: Ranks) -> dict[str, Any]:
     heads = q.shape[_HEADS]
     for name, axes in AFTER_BATCH.items():
         x = options.get(name)
@@ -74,6 +76,15 @@ def _for_own_heads(options: dict[str, Any], q: Any, ranks: Ranks) -> dict[str, A
                 f"attention: {name} has shape {tuple(x.shape)}; it must have all {heads} heads."
             )
         options[name] = ranks.part(x, -len(axes))
+    if (indices := options.get("indices")) is not None:
+        indices = as_array("indices", indices, q)
+        if indices.ndim >= 3 and indices.shape[_HEADS] > 1:
+            if indices.shape[_HEADS] not in (heads, key_heads):
+                raise ValueError(
+                    f"attention: indices has shape {tuple(indices.shape)}; it must have 1, "
+                    f"{key_heads} or {heads} lists for each block of queries."
+                )
+            options["indices"] = ranks.part(_with_heads_for_all(indices, ranks), _HEADS)
     if options.get("dropout"):
         ours = 0, ranks.rank * (heads // ranks.size), 0, 0
         options["dropout_offset"] = moved(options.get("dropout_offset"), ours, q)

@@ -65,6 +65,10 @@ ANYATTN_DEVICE T atomic_max(T* to, T x) {
   return std::exchange(*to, std::max(*to, x));
 }
 template <class T>
+ANYATTN_DEVICE T atomic_min(T* to, T x) {
+  return std::exchange(*to, std::min(*to, x));
+}
+template <class T>
 ANYATTN_DEVICE T atomic_or(T* to, T x) {
   return std::exchange(*to, *to | x);
 }

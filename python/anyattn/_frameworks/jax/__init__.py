@@ -90,9 +90,10 @@ def _differentiable(call: Call) -> Arrays:
             )
         wanted = jax.numpy.zeros((0, *(int(name in perturbed) for name in DIFFERENTIABLE)))
         arrays = {name: x.value for name, x in primals.items()}
-        results = _launch(template.changed(arrays=arrays, results=("out", "lse")))
+        results = _launch(template.changed(arrays=arrays, results=template.recorded))
         results = swap(named_for_remat(swap(results)))  # as they lie in memory
-        return {name: results[name] for name in template.results}, (arrays | results, wanted)
+        saved = arrays | {name: results[name] for name in ("out", "lse")}
+        return {name: results[name] for name in template.results}, (saved, wanted)
 
     def backward(residuals: tuple[Arrays, Any], cotangents: Arrays) -> tuple[Arrays]:
         saved, wanted = residuals
@@ -100,13 +101,17 @@ def _differentiable(call: Call) -> Arrays:
             f"d{n}" for n, on in zip(DIFFERENTIABLE, wanted.shape[1:], strict=True) if on
         )
         given = {f"d{n}": x for n, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+        given.pop("dmax", None)
         arrays = {"dout": jax.numpy.zeros_like(saved["out"])} | saved | given
         results = _launch(Call(arrays, template.settings, gradients)) if gradients else {}
         return ({name: results.get(f"d{name}") for name in names},)
 
     attend = jax.custom_vjp(lambda arrays: _launch(template.changed(arrays=arrays)))
     attend.defvjp(forward, backward, symbolic_zeros=True)
-    return dict(attend(call.arrays))
+    results = dict(attend(call.arrays))
+    if "max" in results:
+        results["max"] = jax.lax.stop_gradient(results["max"])
+    return results
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

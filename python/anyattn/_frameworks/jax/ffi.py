@@ -87,7 +87,8 @@ def result_types(call: Call) -> dict[str, Any]:
     else:
         usual = call.arrays["q"].dtype.name.replace("float8_e4m3fn", "bfloat16")
         check_out_dtype(call.out_dtype, usual)
-        dtypes = {"out": call.out_dtype or usual, "lse": usual if usual == "float64" else "float32"}
+        wide = usual if usual == "float64" else "float32"
+        dtypes = {"out": call.out_dtype or usual, "lse": wide, "max": wide}
     return {name: jax.ShapeDtypeStruct(x, dtypes[name]) for name, x in result_shapes(call).items()}
 
 
@@ -106,8 +107,8 @@ def _attributes(settings: dict[str, Any], operands: Any, results: Any) -> dict[s
 
 def _workspace_bytes(call: Call, buffers: dict[str, Any]) -> int | None:
     """Plan as the handler will. `buffers` has the operands and results as they lie in memory."""
-    k, v = buffers["k"], buffers["v"]
-    if k.shape == v.shape and k.shape[-1] > _WIDEST_PLAIN_HEAD:
+    k, v = buffers["k"], buffers.get("v")
+    if v is not None and k.shape == v.shape and k.shape[-1] > _WIDEST_PLAIN_HEAD:
         return None
     arguments = stand_ins(call.changed(arrays=buffers), (CUDA, 0))
     if call.settings.get(HEADS_FIRST):

@@ -32,14 +32,16 @@ def run(call: Call) -> dict[str, Any]:
             return _run_unrecorded(call)
         apply = record
     else:
-        out, lse = _Eager.apply(*map(call.arrays.get, DIFFERENTIABLE), call)  # type: ignore[no-untyped-call]
-        return {"out": out, "lse": lse}
-    names = call.results if call.is_backward else ("out", "lse")
-    return dict(zip(names, apply(call.is_backward, *ops.flatten(call)), strict=True))
+        output = _Eager.apply(*map(call.arrays.get, DIFFERENTIABLE), call)  # type: ignore[no-untyped-call]
+        return dict(zip(call.recorded, output, strict=True))
+    names = call.results if call.is_backward else call.recorded
+    output = apply(call.is_backward, "max" in names, *ops.flatten(call))
+    # Under vmap, a Function's mark on a result that has no gradient is lost.
+    return {n: x.detach() if n == "max" else x for n, x in zip(names, output, strict=True)}
 
 
-def record(backward: bool, *arguments: Any) -> Any:
-    function: Any = _Backward if backward else _Forward
+def record(backward: bool, with_max: bool, *arguments: Any) -> Any:
+    function: Any = _Backward if backward else _ForwardWithMax if with_max else _Forward
     return function.apply(*arguments)
 
 
@@ -82,19 +84,21 @@ def _run_unrecorded(call: Call) -> dict[str, Any]:
     return ops.dispatch(call)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     _save_call(ctx, ops.forward_call(*inputs), output, ops.FORWARD_ARRAYS)
 
 
 def _save_call(
-    ctx: Any, call: Call, output: tuple[Any, Any], inputs: tuple[str | None, ...]
+    ctx: Any, call: Call, output: tuple[Any, ...], inputs: tuple[str | None, ...]
 ) -> None:
     ctx.names, ctx.settings, ctx.inputs = (*call.arrays, "out", "lse"), call.settings, inputs
-    ctx.save_for_backward(*call.arrays.values(), *output)
+    ctx.save_for_backward(*call.arrays.values(), *output[:2])
+    if len(output) > 2:
+        ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, dout: Any, dlse: Any, dmax: Any = None) -> tuple[Any, ...]:
     arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     arrays["dout"] = torch.zeros_like(arrays["out"]) if dout is None else dout
     if dlse is not None:
@@ -131,9 +135,8 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Call
-    ) -> tuple[Any, Any]:
-        results = TENSORS.run(call.changed(results=("out", "lse")))
-        output = results["out"], results["lse"]
+    ) -> tuple[Any, ...]:
+        output = tuple(TENSORS.run(call.changed(results=call.recorded)).values())
         _save_call(ctx, call, output, (*DIFFERENTIABLE, None))
         return output
 
@@ -144,9 +147,14 @@ class _Forward(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Any, Any]:
-        results = _run_unrecorded(ops.forward_call(*arguments))
-        return results["out"], results["lse"]
+    def forward(*arguments: Any) -> tuple[Any, ...]:
+        return tuple(_run_unrecorded(ops.forward_call(*arguments)).values())
+
+
+class _ForwardWithMax(_Forward):
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Any, ...]:
+        return tuple(_run_unrecorded(ops.forward_with_max_call(*arguments)).values())
 
 
 class _Backward(torch.autograd.Function):
@@ -160,6 +168,7 @@ class _Backward(torch.autograd.Function):
 
 
 torch.library.register_autograd("anyattn::forward", _differentiate, setup_context=_save)
+torch.library.register_autograd("anyattn::forward_with_max", _differentiate, setup_context=_save)
 torch.library.register_autograd("anyattn::backward", _refuse_when_run, setup_context=_save_tensors)
 torch.library.define("anyattn::second_derivative", "(Tensor like, Tensor arriving) -> Tensor")
 torch.library.impl("anyattn::second_derivative", "default", _refuse)

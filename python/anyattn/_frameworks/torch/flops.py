@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..._options import OFFSETS
 from ..base import Call
-from ..cost import flops
+from ..cost import flops, listed_keys
 from . import ops
 
 
@@ -21,11 +21,12 @@ def _count(describe: Callable[..., Call], *arguments: Any, **_: Any) -> Any:
     if not all(type(x) is torch.Tensor and not x.is_meta for x in offsets):
         return flops(call)
     queries, keys = (x.diff().tolist() for x in offsets)
-    return flops(call, sum(q * k for q, k in zip(queries, keys, strict=True)))
+    return flops(call, sum(q * listed_keys(call, k) for q, k in zip(queries, keys, strict=True)))
 
 
 def _add_to(registry: dict[Any, Any]) -> None:
-    registry.setdefault(torch.ops.anyattn.forward, partial(_count, ops.forward_call))
+    for operator in torch.ops.anyattn.forward, torch.ops.anyattn.forward_with_max:
+        registry.setdefault(operator, partial(_count, ops.forward_call))
     registry.setdefault(torch.ops.anyattn.backward, partial(_count, ops.backward_call))
 
 

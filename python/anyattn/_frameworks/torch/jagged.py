@@ -14,7 +14,7 @@ _SIDES = {
     "q": ("cu_seqlens_q", "q_lengths", ("dout", "out", "lse", "dlse")),
     "k": ("cu_seqlens_k", "kv_lengths", ("v",)),
 }
-_PER_QUERY = ("key_range_start", "key_range_end", "draft_mask")
+_PER_QUERY = ("key_range_start", "key_range_end", "draft_mask", "indices")
 
 
 def run(call: Call, run_varlen: Callable[[Call], dict[str, Any]]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def as_varlen(call: Call) -> Call:
 
 
 def _jagged_axis(name: str) -> int:
-    return 2 if name in ("lse", "dlse") else 1
+    return 2 if name in ("lse", "dlse", "max") else 1
 
 
 def _require_same_sequences(name: str, array: Any, side: str, leader: Any) -> None:

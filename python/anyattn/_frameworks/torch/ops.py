@@ -1,6 +1,7 @@
 """The operators that stand for the two passes in PyTorch's traced graphs and under `vmap`.
 
-Exported programs store their names and arguments, so a new argument goes last, with a default.
+Exported programs store their names and arguments, so a new argument goes last, with a default. A
+new result takes a new operator.
 """
 
 from __future__ import annotations
@@ -50,12 +51,17 @@ def flatten(call: Call) -> list[Any]:
     options = [(arrays if is_array else settings).get(name) for name, is_array in _OPTION_NAMES]
     if call.is_backward:
         return [*(arrays.get(name) for name in _BACKWARD_INPUTS), " ".join(call.results), *options]
-    return [arrays["q"], arrays["k"], arrays["v"], call.out_dtype, *options]
+    return [arrays["q"], arrays["k"], arrays.get("v"), call.out_dtype, *options]
 
 
 def forward_call(*arguments: Any) -> Call:
     arrays, out_dtype, settings = _unflatten(_FORWARD_INPUTS, arguments)
     return Call(arrays, settings, ("out", "lse"), out_dtype)
+
+
+def forward_with_max_call(*arguments: Any) -> Call:
+    arrays, out_dtype, settings = _unflatten(_FORWARD_INPUTS, arguments)
+    return Call(arrays, settings, ("out", "lse", "max"), out_dtype)
 
 
 def backward_call(*arguments: Any) -> Call:
@@ -79,8 +85,8 @@ def dispatch(call: Call) -> dict[str, Any]:
     """Run a call through its operator."""
     if call.is_backward:
         return dict(zip(call.results, backward(*flatten(call)), strict=True))
-    out, lse = forward(*flatten(call))
-    return {"out": out, "lse": lse}
+    operator = forward_with_max if "max" in call.results else forward
+    return dict(zip(call.recorded, operator(*flatten(call)), strict=True))
 
 
 def _empty_in_order(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -107,7 +113,8 @@ def _fake(call: Call) -> dict[str, Any]:
     usual = torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
     dtype = torch.float32 if call.out_dtype == "float32" else usual
     lse = q.new_empty(shapes["lse"], dtype=torch.promote_types(usual, torch.float32))
-    return {"out": _empty_in_order(q, shapes["out"], dtype), "lse": lse}
+    results = {"out": _empty_in_order(q, shapes["out"], dtype), "lse": lse}
+    return results | {"max": torch.empty_like(lse)} if "max" in call.results else results
 
 
 def _mapped(call: Call, axes: dict[str, int], size: int) -> dict[str, Any]:
@@ -141,16 +148,18 @@ def _define(name: str, schema: str, describe: Callable[..., Call], pack: type) -
     return getattr(torch.ops.anyattn, name).default
 
 
-forward = _define(
-    "forward",
-    f"(Tensor q, Tensor k, Tensor v, str? out_dtype, {_OPTION_SCHEMA}) -> (Tensor, Tensor)",
-    forward_call,
+_FORWARD_SCHEMA = f"(Tensor q, Tensor k, Tensor? v, str? out_dtype, {_OPTION_SCHEMA})"
+forward = _define("forward", f"{_FORWARD_SCHEMA} -> (Tensor, Tensor)", forward_call, tuple)
+forward_with_max = _define(
+    "forward_with_max",
+    f"{_FORWARD_SCHEMA} -> (Tensor, Tensor, Tensor)",
+    forward_with_max_call,
     tuple,
 )
 backward = _define(
     "backward",
-    "(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dlse, str wanted, "
-    f"{_OPTION_SCHEMA}) -> Tensor[]",
+    "(Tensor dout, Tensor q, Tensor k, Tensor? v, Tensor out, Tensor lse, Tensor? dlse, "
+    f"str wanted, {_OPTION_SCHEMA}) -> Tensor[]",
     backward_call,
     list,
 )

@@ -1,4 +1,4 @@
-"""What `torch.compile`'s min-cut partitioner must know of the forward operator.
+"""What `torch.compile`'s min-cut partitioner must know of the forward operators.
 
 Under an `activation_memory_budget` below 1, the partitioner recomputes in the backward pass
 whatever is not on its lists of costly and of random operators. Attention is on neither, nor is
@@ -16,6 +16,8 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import flops, ops
+
+_OPERATORS = ops.forward, ops.forward_with_max
 
 
 def _trace_forward(mode: Any, operator: Any, *arguments: Any) -> Any:
@@ -39,7 +41,7 @@ def _declare_cost() -> None:
 
     def lists() -> Any:
         found = usual_lists()
-        found.compute_intensive_ops.add(torch.ops.anyattn.forward)
+        found.compute_intensive_ops.update(x.overloadpacket for x in _OPERATORS)
         return found
 
     partitioners.get_default_op_list = lists
@@ -71,4 +73,5 @@ def _draw_once(draw: Node) -> None:
         draw.update_kwarg("generator", None)
 
 
-torch.library.register_torch_dispatch("anyattn::forward", ProxyTorchDispatchMode, _trace_forward)
+for _operator in _OPERATORS:
+    torch.library.register_torch_dispatch(_operator, ProxyTorchDispatchMode, _trace_forward)

@@ -1,7 +1,7 @@
 """ANYATTN_MLA: multi-head latent attention, which vLLM's layer splits into two forms.
 
-Short queries have the up-projection absorbed, and attend to the latent cache in place, with v a
-view of k. Long ones attend to up-projected keys and values, which takes a third of the FLOPs.
+Short queries have the up-projection absorbed, and attend to the latent cache in place, with
+`v_dim`. Long ones attend to up-projected keys and values, which takes a third of the FLOPs.
 """
 
 from __future__ import annotations
@@ -89,10 +89,10 @@ class Impl(MLACommonImpl):
         step, k = attn_metadata, typed(kv_c_and_k_pe_cache)[:, :, None]
         scale = descale(layer, "k")["k_descale"] if is_float8(k) else None
         out = attention(
-            torch.cat(q, -1) if isinstance(q, tuple) else q, k, k[..., : self.kv_lora_rank],
+            torch.cat(q, -1) if isinstance(q, tuple) else q, k, None, v_dim=self.kv_lora_rank,
             cu_seqlens_q=step.query_start_loc[: step.num_decodes + 1], causal=step.causal,
             page_table=step.decode.block_table, kv_lengths=step.decode.seq_lens, k_descale=scale,
-            v_descale=scale, **self.options,
+            **self.options,
         )  # fmt: skip
         return out, None
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ... import _api
 from .._jax_nn import as_array, precision_of
-from ._contract import MASKED, check_shapes, largest_logits, mean_where_masked
+from ._contract import MASKED, check_shapes, mean_where_masked
 
 __all__ = ["triangle_attention"]
 
@@ -27,7 +27,7 @@ def triangle_attention(
 
     Returns:
         out, and each row's log-sum-exp and largest logit, `[B, N, H, Sq, 1]`, which have no
-        gradient. The last takes another pass, which `jit` leaves out if it goes unused.
+        gradient. The last takes a call of its own, which `jit` leaves out if it goes unused.
     """
     q, k, v, bias, mask = map(as_array, (q, k, v, bias, mask))
     check_shapes(q, k, bias, mask)
@@ -37,6 +37,9 @@ def triangle_attention(
     )
     if mask is not None:
         out = out + mean_where_masked(v, mask, jnp)
-    q, k, bias, lse = jax.lax.stop_gradient((q, k, bias.astype(jnp.float32), lse))
-    top = largest_logits(q, k, bias, mask, scale, lse, jnp, precision=precision)
+    # The shared-bias kernels keep no maximum, so asking for it above would slow every call.
+    q, k, v, bias, lse = jax.lax.stop_gradient((q, k, v, bias, lse))
+    _, top = _api.triangle_attention(
+        q, k, v, bias, mask, scale, return_max=True, precision=precision
+    )
     return [out, *(jnp.where(lse == -jnp.inf, MASKED, x)[..., None] for x in (lse, top))]

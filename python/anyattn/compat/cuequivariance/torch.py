@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import _api
 from ..._options import Precision
-from ._contract import MASKED, check_shapes, largest_logits, mean_where_masked
+from ._contract import MASKED, check_shapes, mean_where_masked
 
 __all__ = ["triangle_attention"]
 
@@ -36,7 +36,7 @@ def triangle_attention(
         bias: `[B, 1, H, Sq, Sk]`.
         mask: `[B, N, 1, 1, Sk]`. Nonzero keeps. A row that keeps nothing gives the mean of v.
         return_aux: Also return each row's log-sum-exp and largest logit, `[B, N, H, Sq]`, which
-            have no gradient. The second takes another pass.
+            have no gradient.
         kv_lengths: `[B, N, 1, 1, 1]`, in place of `mask`. A row of length 0 gives zeros.
     """
     if mask is not None and kv_lengths is not None:
@@ -51,7 +51,15 @@ def triangle_attention(
         precision = _OVERRIDES.get(os.environ.get("NVIDIA_TF32_OVERRIDE", ""))
 
     result: Any = _api.triangle_attention(
-        q, k, v, bias, keep, scale, return_lse=return_aux, precision=precision
+        q,
+        k,
+        v,
+        bias,
+        keep,
+        scale,
+        return_lse=return_aux,
+        precision=precision,
+        return_max=return_aux,
     )
     out = result[0] if return_aux else result
     if mask is not None:
@@ -59,8 +67,7 @@ def triangle_attention(
     if not return_aux:
         return out
     with torch.no_grad():
-        lse = result[1]
-        top = largest_logits(q, k, bias.float(), keep, scale, lse, torch, precision=precision)
+        _, lse, top = result
         empty = MASKED if kv_lengths is None else 0.0
         return out, *(x.masked_fill(lse == -math.inf, empty) for x in (lse, top))
 

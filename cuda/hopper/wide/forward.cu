@@ -1,0 +1,11 @@
+#include "hopper/wide/forward_table.cuh"
+#include "hopper/wide/kernels.h"
+
+namespace anyattn::hopper {
+
+core::KernelList wide_forward() {
+  static constexpr auto kRows = core::concatenated(kWideKernels<bf16>, kWideKernels<fp16>);
+  return kRows;
+}
+
+}  // namespace anyattn::hopper

@@ -1,0 +1,12 @@
+#include "hopper/wide/forward_table.cuh"
+#include "hopper/wide/kernels.h"
+
+namespace anyattn::hopper {
+
+core::KernelList wide_sparse_forward() {
+  static constexpr auto kRows =
+      core::concatenated(kWideSparseKernels<bf16>, kWideSparseKernels<fp16>);
+  return kRows;
+}
+
+}  // namespace anyattn::hopper

@@ -1,0 +1,12 @@
+#include "portable/sparse/kernels.h"
+#include "portable/sparse/table.cuh"
+
+namespace anyattn::portable {
+
+core::KernelList sparse_backward_kernels() {
+  static constexpr auto kRows =
+      core::concatenated(kSparseBackwardKernels<bf16>, kSparseBackwardKernels<fp16>);
+  return kRows;
+}
+
+}  // namespace anyattn::portable
