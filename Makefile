@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # Other projects' code, which only the slow tests see: a folder for each requirements file.
 PROJECTS := $(CURDIR)/.venv/projects
 PROJECT_LISTS := $(filter-out build dev,$(patsubst requirements-%.txt,%,$(wildcard requirements-*.txt)))
-NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh' '*.hip')
+NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' '*.hip')
 
 # The caches lie outside the checkout and know files by relative paths, so every checkout shares them.
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/anyattn
@@ -29,7 +29,7 @@ export CCACHE_NOHASHDIR := 1
 export CCACHE_DEPEND := 1
 
 .PHONY: demo test test-all test-gpu test-python test-slow test-cpp test-package test-compiled
-.PHONY: test-samples test-rocm test-emulated test-fuzz lint lint-python lint-native lint-all
+.PHONY: test-samples test-rocm test-emulated test-fuzz test-rust lint lint-python lint-native lint-all
 .PHONY: build sanitized emulator format clean
 unexport MAKEFLAGS  # -j runs targets side by side; each build has its own job pool
 
@@ -46,11 +46,17 @@ test-compiled: build .venv/.installed
 test-package: build
 	$(BIN)/cmake --install build/python --component cpp --prefix $(CURDIR)/build/prefix
 	nm -D --defined-only build/prefix/lib*/libanyattn.so >build/exports.txt
-	! grep -vE ' _Z(NK?|T[ISV]N)7anyattn' build/exports.txt && ! grep -E '7anyattn(4core|3cpu)' build/exports.txt
+	! grep -vE ' (_Z(NK?|T[ISV]N)7anyattn|anyattn_|ANYATTN_)' build/exports.txt
+	! grep -E '7anyattn(4core|3cpu|5c_api)' build/exports.txt
+	for name in $$(grep -oE 'anyattn_\w+\(' cpp/include/anyattn/c_api.h | tr -d '('); do \
+	  grep -q " $$name@" build/exports.txt || { echo "$$name is not exported"; exit 1; }; done
 	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(BIN)/cmake --build build/example
 	$(BIN)/ctest --test-dir build/example --output-on-failure
+	$(BIN)/cmake -S examples/c -B build/example-c -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix
+	$(BIN)/cmake --build build/example-c
+	$(BIN)/ctest --test-dir build/example-c --output-on-failure
 
 test-cpp: sanitized
 	$(BIN)/ctest --test-dir build/sanitized --output-on-failure
@@ -60,7 +66,7 @@ test-python: build .venv/.installed
 
 # The rest.
 
-test-all: test lint-all test-samples test-rocm test-emulated test-fuzz test-slow
+test-all: test lint-all test-samples test-rocm test-emulated test-fuzz test-rust test-slow
 
 # Importing vLLM or SGLang patches PyTorch, so their tests run apart.
 test-slow: build .venv/.installed $(PROJECT_LISTS:%=.venv/projects/%/.installed)
@@ -73,6 +79,17 @@ test-slow: build .venv/.installed $(PROJECT_LISTS:%=.venv/projects/%/.installed)
 test-samples: test-compiled test-package  # which read the tree that this builds in
 	$(BIN)/cmake --build build/python --target anyattn_samples
 	$(BIN)/python tools/check_compiled.py build/python
+
+ifeq ($(shell command -v rustc),)
+test-rust:
+	@echo "Skipped $@: it needs rustc."
+else
+test-rust: test-package
+	folder=$$(dirname $(CURDIR)/build/prefix/lib*/libanyattn.so) && \
+	  rustc --edition 2021 -D warnings examples/rust/attention.rs -o build/example-rust \
+	  -L $$folder -C link-arg=-Wl,-rpath,$$folder
+	build/example-rust
+endif
 
 ifeq ($(shell command -v clang++-19),)
 test-rocm test-fuzz:

@@ -10,13 +10,13 @@ target_include_directories(anyattn PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/include;${dlpack_dir}>"
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 if(LINUX)
-  set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+  set(exports ${PROJECT_BINARY_DIR}/exports.map)
+  configure_file(${CMAKE_CURRENT_LIST_DIR}/exports.map.in ${exports} @ONLY)
   target_link_options(anyattn PRIVATE LINKER:--version-script=${exports})
   set_target_properties(anyattn PROPERTIES LINK_DEPENDS ${exports})
 endif()
-# Sources keep compiling from release to release, but the aggregates grow, so binaries do not.
-set_target_properties(anyattn PROPERTIES LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+# No SOVERSION: a C program runs with every later release. exports.map.in versions the C++ symbols.
+set_target_properties(anyattn PROPERTIES LINKER_LANGUAGE CXX)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/anyattn)
 write_basic_package_version_file(anyattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

@@ -53,6 +53,9 @@ set_source_files_properties(cpu/inference.cpp cpu/memory.cpp PROPERTIES
   COMPILE_DEFINITIONS ANYATTN_ISA=baseline COMPILE_OPTIONS -Wno-psabi)
 target_include_directories(anyattn_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
+anyattn_add_objects(anyattn_c_api
+  c_api/arguments.cpp c_api/functions.cpp c_api/results.cpp c_api/status.cpp)
+
 # The CPU kernels, once for each instruction set. Vectors wider than a register pass only between
 # inlined functions, so the warning about their calling convention does not apply.
 function(anyattn_add_cpu_kernels isa target)

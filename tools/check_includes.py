@@ -12,6 +12,7 @@ BELOW: dict[str, tuple[str, ...]] = {
     "anyattn": (),
     "bindings": ("anyattn",),
     "core/problem": ("anyattn",),
+    "c_api": ("core/problem",),
     "core/validate": ("core/problem",),
     "core/plan": ("core/validate",),
     "core/families": ("core/plan",),

@@ -1,4 +1,4 @@
-foreach(name api band families inference overlap planner signatures)
+foreach(name api band c_abi c_api c_arguments families inference overlap planner signatures)
   add_executable(test_${name} test_${name}.cpp)
   target_link_libraries(test_${name} PRIVATE anyattn_internal anyattn_objects)
   add_test(NAME ${name} COMMAND test_${name})
