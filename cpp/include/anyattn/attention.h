@@ -43,7 +43,9 @@ struct DropoutOffset {
   int64_t query = 0;
   int64_t key = 0;
 
+#if __cplusplus > 201703L
   bool operator==(const DropoutOffset&) const = default;
+#endif
 };
 
 /// The tokens in a block of `Options::indices`.
@@ -51,7 +53,9 @@ struct BlockSize {
   int64_t queries = 1;
   int64_t keys = 1;
 
+#if __cplusplus > 201703L
   bool operator==(const BlockSize&) const = default;
+#endif
 };
 
 /// How a GPU multiplies float32.
@@ -229,7 +233,9 @@ struct Tile {
   int queries = 0;
   int keys = 0;
 
+#if __cplusplus > 201703L
   bool operator==(const Tile&) const = default;
+#endif
 };
 
 /// Checks a call's inputs and options, and says which outputs to allocate for it.
@@ -281,5 +287,6 @@ class ANYATTN_API Plan {
 template <>
 struct std::tuple_size<anyattn::GradientLayouts> : std::integral_constant<size_t, 3> {};
 template <size_t kIndex>
-struct std::tuple_element<kIndex, anyattn::GradientLayouts> : std::type_identity<anyattn::Layout> {
+struct std::tuple_element<kIndex, anyattn::GradientLayouts> {
+  using type = anyattn::Layout;
 };

@@ -4,7 +4,11 @@
 #include <dlpack/dlpack.h>
 
 #include <cstddef>
+#include <iterator>
+#include <utility>
+#if __cplusplus > 201703L
 #include <span>
+#endif
 
 #include "anyattn/attention.h"
 #include "anyattn/export.h"
@@ -18,8 +22,29 @@ struct Partial {
   bool stacked = false;           ///< Whether both have one more axis in front, over many parts
 };
 
+#if __cplusplus > 201703L
+using PartialSpan = std::span<const Partial>;
+#else
+/// C++17's stand-in for the span, with its layout.
+class PartialSpan {
+ public:
+  PartialSpan() = default;
+  PartialSpan(const Partial* data, size_t size) : data_(data), size_(size) {}
+  template <class Range, class = decltype(std::data(std::declval<const Range&>()))>
+  PartialSpan(const Range& parts)  // NOLINT(misc-explicit-constructor)
+      : PartialSpan(std::data(parts), std::size(parts)) {}
+
+  [[nodiscard]] const Partial* data() const { return data_; }
+  [[nodiscard]] size_t size() const { return size_; }
+
+ private:
+  const Partial* data_ = nullptr;
+  size_t size_ = 0;
+};
+#endif
+
 struct Merge {
-  std::span<const Partial> parts{};  ///< At least one
+  PartialSpan parts{};  ///< At least one
   /// Of the first part's type or float32. It may be that part's very tensor.
   const DLTensor* out = nullptr;
   const DLTensor* lse = nullptr;  ///< Optional
