@@ -52,6 +52,7 @@ test-package: build
 	  grep -q " $$name@" build/exports.txt || { echo "$$name is not exported"; exit 1; }; done
 	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	grep -q 'std=c++17 .*triangle.cpp' build/example/compile_commands.json
 	$(BIN)/cmake --build build/example
 	$(BIN)/ctest --test-dir build/example --output-on-failure
 	$(BIN)/cmake -S examples/c -B build/example-c -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix

@@ -11,10 +11,11 @@
 
 #include "anyattn/attention.h"
 #include "anyattn/cache.h"
+#include "anyattn/tensor_view.h"
 
 namespace anyattn::bindings {
 
-inline constexpr DLDataType kFloat8{10, 8, 1};  ///< e4m3fn, which DLPack 1.0 does not name
+using dtypes::kFloat8;
 
 /// Between [*batch, heads, tokens, dim] and [*batch, tokens, heads, dim].
 inline void swap_heads(Layout& layout) {

@@ -19,3 +19,8 @@ foreach(name forward backward paged)
   endif()
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+add_executable(triangle triangle.cpp)
+target_link_libraries(triangle PRIVATE anyattn::cxx17)
+set_target_properties(triangle PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
+add_test(NAME triangle COMMAND triangle)

@@ -1,8 +1,10 @@
-foreach(name api band c_abi c_api c_arguments families inference overlap planner signatures)
+foreach(name api band c_abi c_api c_arguments cxx17 families inference overlap planner signatures)
   add_executable(test_${name} test_${name}.cpp)
   target_link_libraries(test_${name} PRIVATE anyattn_internal anyattn_objects)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+set_target_properties(test_cxx17 PROPERTIES CXX_STANDARD 17)
+target_compile_options(test_cxx17 PRIVATE -pedantic-errors)
 
 add_executable(test_thread_pool test_thread_pool.cpp ${PROJECT_SOURCE_DIR}/cpp/cpu/thread_pool.cpp)
 target_link_libraries(test_thread_pool PRIVATE anyattn_internal Threads::Threads)

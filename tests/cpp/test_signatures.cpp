@@ -109,6 +109,13 @@ static_assert(requires(const Forward forward, const Backward backward, const App
 });
 // clang-format on
 
+static_assert(requires(const void* data, DLDevice device, Sizes sizes, const TensorView view) {
+  TensorView(data, device, dtypes::kFloat32, sizes);
+  TensorView(data, device, dtypes::kFloat32, sizes, sizes);
+  TensorView(data, device, Layout{});
+  { view.get() } -> std::same_as<In>;
+});
+
 static_assert(std::tuple_size_v<GradientLayouts> == 3);
 static_assert(std::is_base_of_v<std::invalid_argument, ValueError> &&
               std::is_base_of_v<std::invalid_argument, TypeError>);

@@ -1,4 +1,4 @@
-// The whole public API.
+// The whole public C++ API.
 #pragma once
 
 #include "anyattn/attention.h"
@@ -6,3 +6,4 @@
 #include "anyattn/errors.h"
 #include "anyattn/info.h"
 #include "anyattn/merge.h"
+#include "anyattn/tensor_view.h"
