@@ -49,8 +49,8 @@ target_include_directories(anyattn_internal SYSTEM INTERFACE ${dlpack_dir})
 target_compile_options(anyattn_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
-# The whole library as object files, which the shared library, the Python extension and the tests
-# each link. anyattn_add_objects(target sources...) adds to it.
+# The whole library as object files, which the shared library and the tests each link.
+# anyattn_add_objects(target sources...) adds to it.
 add_library(anyattn_objects INTERFACE)
 target_link_libraries(anyattn_objects INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 function(anyattn_add_objects target)

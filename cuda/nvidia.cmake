@@ -9,8 +9,10 @@ target_link_libraries(anyattn_gpu_runtime PRIVATE CUDA::toolkit)
 target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_CUDA)
 
 # The CUDA runtime is linked in, and kept from clashing with a framework's own.
-target_link_libraries(anyattn_objects INTERFACE CUDA::cudart_static)
-target_link_options(anyattn_objects INTERFACE LINKER:--exclude-libs,ALL)
+add_library(anyattn_cuda_runtime INTERFACE)
+target_link_libraries(anyattn_cuda_runtime INTERFACE CUDA::cudart_static)
+target_link_options(anyattn_cuda_runtime INTERFACE LINKER:--exclude-libs,ALL)
+target_link_libraries(anyattn_objects INTERFACE anyattn_cuda_runtime)
 
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
   message(FATAL_ERROR "The GPU kernels need nvcc 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "

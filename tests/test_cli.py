@@ -62,22 +62,27 @@ def test_info_shows_what_is_loaded(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert all(text in printed for text in (info.file, info.commit, "baseline", "threads", "numpy"))
+    assert info.library in printed
 
 
 def test_info_shows_a_stale_copy_that_is_earlier_on_the_path(tmp_path):
     stale = shutil.copytree(Path(anyattn.__file__).parent, tmp_path / "anyattn")
     shutil.copy(anyattn._core.__file__, stale)
+    shutil.copy(anyattn.build_info().library, stale)
     # Without the site's hooks, through which an editable install would win.
     path = os.pathsep.join([str(tmp_path), str(Path(np.__file__).parent.parent)])
     command = [sys.executable, "-S", "-m", "anyattn", "info"]
-    assert str(stale) in subprocess.check_output(command, env={"PYTHONPATH": path}, text=True)
+    printed = subprocess.check_output(command, env={"PYTHONPATH": path}, text=True)
+    assert f"file      {stale}" in printed
+    assert f"library   {stale}" in printed
 
 
-def test_the_extension_links_no_framework_and_no_driver():
-    needed = subprocess.check_output(["readelf", "-d", anyattn._core.__file__], text=True)
+def test_the_binaries_link_no_framework_and_no_driver():
+    info = anyattn.build_info()
+    needed = subprocess.check_output(["readelf", "-d", info.file, info.library], text=True)
     names = set(re.findall(r"NEEDED.*\[(?:lib)?([a-z+]+)", needed))
     assert "c" in names
-    assert names <= {"c", "m", "dl", "rt", "pthread", "stdc++", "gcc", "ld", "amdhip"}
+    assert names <= {"c", "m", "dl", "rt", "pthread", "stdc++", "gcc", "ld", "amdhip", "anyattn"}
 
 
 def test_options_show_in_the_signature():

@@ -15,7 +15,7 @@ RECORD = Path(__file__).with_name("public_api.txt")
 def public_modules(module=anyattn):
     yield module
     for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if not found.name.startswith("_"):
+        if not found.name.startswith(("_", "libanyattn")):
             yield from public_modules(importlib.import_module(f"{module.__name__}.{found.name}"))
 
 

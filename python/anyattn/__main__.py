@@ -55,7 +55,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="module", action="store_true", help="the program is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help="a script, and its arguments")
     info = commands.add_parser("info", help="print the build and the devices")
-    info.add_argument("--target", help='print what runs on one, such as "sm90", present or not')
+    topic = info.add_mutually_exclusive_group()
+    topic.add_argument("--target", help='print what runs on one, such as "sm90", present or not')
+    topic.add_argument(
+        "--cmake-dir", action="store_true", help="print only the CMake package's folder"
+    )
     check = commands.add_parser("check", help="test this build, in about a minute, and report")
     check.add_argument("--device", help='as info names it, such as "cpu"; default: the first GPU')
     bench = commands.add_parser("bench", help="time anyattn beside whichever peers import")
@@ -95,7 +99,10 @@ def main(argv: list[str] | None = None) -> int:
         if arguments.command == "run":
             _run(arguments)
         if arguments.command == "info":
-            _print_info(arguments.target)
+            if arguments.cmake_dir:
+                print(_info.cmake_dir())
+            else:
+                _print_info(arguments.target)
             return 0
         if arguments.command == "check":
             from ._check.run import check

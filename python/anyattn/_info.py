@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import _core
 
@@ -12,7 +13,7 @@ CPU, CUDA, ROCM = 1, 2, 10
 
 @dataclass(frozen=True)
 class BuildInfo:
-    """The compiled extension that this process loaded."""
+    """What this process loaded: the extension `file`, and the `library` that it links."""
 
     version: str
     commit: str
@@ -21,6 +22,7 @@ class BuildInfo:
     targets: tuple[str, ...]
     file: str
     hip_compiler: str | None = None
+    library: str = ""
 
     def __str__(self) -> str:
         return (
@@ -28,14 +30,26 @@ class BuildInfo:
             f"commit    {self.commit}\n"
             f"compiler  {self.compiler}, {self.cuda_compiler or self.hip_compiler or 'no CUDA'}\n"
             f"targets   {', '.join(self.targets)}\n"
-            f"file      {self.file}"
+            f"file      {self.file}\n"
+            f"library   {self.library}"
         )
 
 
 def build_info() -> BuildInfo:
-    """Return the version, commit, compilers, targets and file of the loaded extension."""
-    version, commit, compiler, nvcc, targets, file, hip = _core.build_info()
-    return BuildInfo(version, commit, compiler, nvcc or None, tuple(targets), file, hip or None)
+    """Return the version, commit, compilers, targets and files of the loaded build."""
+    version, commit, compiler, nvcc, targets, library, hip = _core.build_info()
+    file = str(_core.__file__)
+    return BuildInfo(
+        version, commit, compiler, nvcc or None, tuple(targets), file, hip or None, library
+    )
+
+
+def cmake_dir() -> Path:
+    """Return the folder of the loaded library's CMake package."""
+    folder = Path(build_info().library).resolve().parent / "cmake" / "anyattn"
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no CMake package at {folder}; install anyattn with pip.")
+    return folder
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,6 @@ hipError_t hipSetDevice(int device) {
   return current = device, hipSuccess;
 }
 
-const char* hipGetErrorString(hipError_t error) {
-  return error == hipErrorInvalidDevice ? "invalid device" : "invalid configuration";
-}
-
 hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                            size_t shared_bytes, hipStream_t /*stream*/) {
   using namespace anyattn::emulator;

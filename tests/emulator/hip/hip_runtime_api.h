@@ -30,8 +30,11 @@ hipError_t hipGetDevice(int* device);
 hipError_t hipSetDevice(int device);
 hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                            size_t shared_bytes, hipStream_t stream);
-const char* hipGetErrorString(hipError_t error);
 
+// Inline, since the Python extension calls some of these and the library exports none.
+inline const char* hipGetErrorString(hipError_t error) {
+  return error == hipErrorInvalidDevice ? "invalid device" : "invalid configuration";
+}
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline hipError_t hipStreamSynchronize(hipStream_t /*stream*/) { return hipSuccess; }
 inline hipError_t hipStreamIsCapturing(hipStream_t /*stream*/, hipStreamCaptureStatus* status) {
