@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.export
 import jaxlib
 import numpy as np
 from jax.extend.backend import get_backend
