@@ -10,11 +10,12 @@ from backends import coin, inputs, randn
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
+from jax import export  # noqa: E402
 from jax.experimental import roofline  # noqa: E402
 from jax.extend.backend import backends  # noqa: E402
 
 SAVE = jax.checkpoint_policies.save_only_these_names("anyattn")
-ALLOWED = [jax.export.DisabledSafetyCheck.custom_call("anyattn")]
+ALLOWED = [export.DisabledSafetyCheck.custom_call("anyattn")]
 
 
 def assert_equal(found, wanted):
@@ -53,14 +54,14 @@ def test_a_remat_policy_saves_the_result(attend):
 
 
 def saved(function, *shapes, platforms=None):
-    exported = jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=ALLOWED)
+    exported = export.export(jax.jit(function), platforms=platforms, disabled_checks=ALLOWED)
     return exported(*shapes)
 
 
 def symbolic(*specs):
-    scope = jax.export.SymbolicScope()
+    scope = export.SymbolicScope()
     return [
-        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), dtype)
+        jax.ShapeDtypeStruct(export.symbolic_shape(shape, scope=scope), dtype)
         for shape, dtype in specs
     ]
 
@@ -182,7 +183,7 @@ def test_a_captured_call_gives_what_an_exported_one_does(queries, dim):
     shapes = (1, queries, 4, dim), (1, 4096, 1, dim)
     given = [jnp.asarray(randn(shape, "bfloat16")) for shape in shapes]
     assert ("@anyattn_captured(" in layers.lower(*given).as_text()) == (queries > 0 and dim < 512)
-    exported = jax.export.export(layers, disabled_checks=ALLOWED)(*given)
+    exported = export.export(layers, disabled_checks=ALLOWED)(*given)
     for factor in (1, 2, 3):  # the first call is not yet a replay
         moved = [x * factor for x in given]
         assert_equal(layers(*moved), exported.call(*moved))
