@@ -30,11 +30,17 @@ jobs:
   wheel:
     if: startsWith(github.ref, 'refs/tags/')
     needs: checks
-    runs-on: ubuntu-latest
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        python: [cp310, cp311, cp312] # cp312's stable ABI serves every later Python
+    runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run cibuildwheel
+      - run: pipx run --spec 'cibuildwheel>=3,<4' cibuildwheel
+        env:
+          CIBW_BUILD: ${{ matrix.python }}-manylinux_*
       - uses: actions/upload-artifact@v4
         with:
-          name: wheel
+          name: wheel-${{ matrix.python }}-${{ runner.arch }}
           path: wheelhouse/*.whl
