@@ -3,7 +3,8 @@
 usage: python tools/check_rocm.py BUILD_FOLDER
 
 It needs no GPU. It finds kernels that do not multiply with MFMA, that use scratch memory at the
-main head sizes, or that have more LDS than the planner knows of.
+main head sizes, that load a tile's vectors one by one, or that have more LDS than the planner
+knows of.
 """
 
 from __future__ import annotations
@@ -52,6 +53,11 @@ def kernel_faults(arch: str, kernel: str, facts: dict[str, int], code: str) -> I
         yield f"uses {facts['private_segment_fixed_size']} bytes of scratch"
     if not config:
         return
+    if "flat_load_dwordx4" in code:
+        yield "loads vectors through flat addresses, which wait for stores to LDS"
+    between_waits = re.split(r"s_waitcnt[^\n]*vmcnt", code)
+    if max(part.count("global_load_dwordx4") for part in between_waits) < 2:
+        yield "waits for each vector of a tile before it loads the next"
     wanted = _PRODUCTS[config[1]]
     if (arch, config[1]) == ("gfx90a", "_Float16"):  # see amd/factors.cuh
         wanted = wanted | _PRODUCTS["float"]

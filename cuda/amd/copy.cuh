@@ -14,7 +14,7 @@ namespace anyattn::amd {
 inline __device__ uint4 zeros;
 
 ANYATTN_DEVICE void copy_16(uint32_t to, const void* from, bool exists) {
-  shared_at<uint4>(to) = *in_global(exists ? static_cast<const uint4*>(from) : &zeros);
+  copy_to_shared(to, exists ? from : &zeros);
 }
 
 ANYATTN_DEVICE void commit_copies() {}

@@ -80,6 +80,13 @@ ANYATTN_DEVICE T* in_global(T* pointer) {
   return pointer;
 }
 
+/// 16 bytes. Both address spaces are spelt out, or each load would wait for the store before it.
+ANYATTN_DEVICE void copy_to_shared(uint32_t to, const void* from) {
+  using Vector = uint32_t __attribute__((ext_vector_type(4)));
+  *reinterpret_cast<__attribute__((address_space(3))) Vector*>(uintptr_t{to}) =
+      *(__attribute__((address_space(1))) const Vector*)from;
+}
+
 // gfx90a's own float addition is lost on fine-grained memory, so there the compiler makes a loop.
 template <class T>
 ANYATTN_DEVICE T atomic_add(T* to, T x) {

@@ -56,6 +56,13 @@ ANYATTN_DEVICE T* in_global(T* pointer) {
   return pointer;
 }
 
+ANYATTN_DEVICE void copy_to_shared(uint32_t to, const void* from) {
+  struct alignas(16) Vector {
+    uint32_t words[4];
+  };
+  shared_at<Vector>(to) = *static_cast<const Vector*>(from);
+}
+
 template <class T>
 ANYATTN_DEVICE T atomic_add(T* to, T x) {
   return std::exchange(*to, *to + x);
