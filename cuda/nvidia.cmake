@@ -14,8 +14,13 @@ target_link_libraries(anyattn_cuda_runtime INTERFACE CUDA::cudart_static)
 target_link_options(anyattn_cuda_runtime INTERFACE LINKER:--exclude-libs,ALL)
 target_link_libraries(anyattn_objects INTERFACE anyattn_cuda_runtime)
 
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "The GPU kernels need nvcc 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "
+set(oldest_nvcc 12.6)  # JetPack 6's
+if(cuda_archs MATCHES "90a|1[0-9][0-9]")
+  set(oldest_nvcc 12.8)
+endif()
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_nvcc)
+  message(FATAL_ERROR "The kernels for ${cuda_archs} need nvcc ${oldest_nvcc} or later, and "
+    "${CMAKE_CUDA_COMPILER} is "
     "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer one, or ANYATTN_CUDA_ARCHS=none.")
 endif()
 

@@ -99,6 +99,7 @@ OnDevice::OnDevice(int device) {
   if (switched_) check(cudaSetDevice(device), "selecting the tensors' device");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has found the functions
 OnDevice::~OnDevice() {
   if (switched_) contexts().set(previous_);
 }

@@ -41,9 +41,11 @@ void launch(const Grid& grid, const Arguments&... arguments) {
     check(cudaFuncGetAttributes(&code, kKernel), "loading a kernel");
     cudaKernel_t in_every_context;
     check(cudaGetKernel(&in_every_context, kKernel), "loading a kernel");
-    check(cudaKernelSetAttributeForDevice(in_every_context,
-                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          static_cast<int>(grid.shared_bytes), grid.device),
+    // The runtime has this call only from CUDA 12.8. It numbers its errors as the driver does.
+    const auto set = driver_function<decltype(cuKernelSetAttribute)>("cuKernelSetAttribute");
+    check(static_cast<cudaError_t>(set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       static_cast<int>(grid.shared_bytes), in_every_context,
+                                       grid.device)),
           "loading a kernel");
     if (code.ptxVersion >= 90) awaits |= bit;  // older code lacks the instruction, on any card
     prepared |= bit;
