@@ -69,6 +69,7 @@ Options read_options(Source& source) {
   options.indices = source.tensor("indices");
   options.block_size = {source.template get<int64_t>("block_queries").value_or(1),
                         source.template get<int64_t>("block_keys").value_or(1)};
+  options.sm_margin = source.template get<int64_t>("sm_margin");
   const auto tensor_or_integer = [&](const char* name, auto& option) {
     if (const DLTensor* tensor = source.tensor(name)) {
       option = tensor;

@@ -1,6 +1,7 @@
 #include "core/plan/backends.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
@@ -74,19 +75,35 @@ std::span<const Kernel> kernel_table() {
       }
     };
 #ifdef ANYATTN_WITH_HOPPER
-    add_for(kHopper,
-            {hopper::split_kv_kernels(), hopper::split_kv_float8(), hopper::wide_forward(), hopper::sparse_forward(), hopper::wide_sparse_forward(), portable::sparse_forward(), portable::split_kv_decoding(),
-             portable::split_kv_float32(), hopper::forward_float8(), hopper::forward_plain(),
-             hopper::top_k_backward(), hopper::wide_fused_backward(), hopper::backward_plain(), hopper::shared_bias_kernels(), hopper::forward_general(),
-             hopper::backward_general(), hopper::wide_split_backward(), portable::dense_common(), portable::dense_float32()});
-    add_for(kHopper, {hopper::backward_sparse(), portable::sparse_backward_kernels(), portable::sparse_backward_float32()});
+    add_for(kHopper, {hopper::split_kv_kernels(),
+                      hopper::split_kv_float8(),
+                      hopper::wide_forward(),
+                      hopper::sparse_forward(),
+                      hopper::wide_sparse_forward(),
+                      portable::sparse_forward(),
+                      portable::split_kv_decoding(),
+                      portable::split_kv_float32(),
+                      hopper::forward_float8(),
+                      hopper::forward_plain(),
+                      hopper::top_k_backward(),
+                      hopper::wide_fused_backward(),
+                      hopper::backward_plain(),
+                      hopper::shared_bias_kernels(),
+                      hopper::forward_general(),
+                      hopper::backward_general(),
+                      hopper::wide_split_backward(),
+                      portable::dense_common(),
+                      portable::dense_float32(),
+                      hopper::backward_sparse(),
+                      portable::sparse_backward_kernels(),
+                      portable::sparse_backward_float32()});
 #endif
 #ifdef ANYATTN_PORTABLE_LEVELS  // of NVIDIA's only the oldest, whose PTX serves every later card
     for (const int level : {ANYATTN_PORTABLE_LEVELS}) {
       add_for(kGpu == kDLROCM ? amd_target(level) : Target{Platform::kCuda, level},
-              {portable::split_kv_decoding(), portable::split_kv_prefill(), portable::sparse_forward(),
-               portable::split_kv_float32(), portable::dense_plain(), portable::dense_general(),
-               portable::dense_common(), portable::dense_float32(),
+              {portable::split_kv_decoding(), portable::split_kv_prefill(),
+               portable::sparse_forward(), portable::split_kv_float32(), portable::dense_plain(),
+               portable::dense_general(), portable::dense_common(), portable::dense_float32(),
                portable::sparse_backward_kernels(), portable::sparse_backward_float32()});
     }
 #endif
@@ -111,6 +128,19 @@ Device find_device(DLDevice device) {
   found.checks_indices =
       found.target.platform == Platform::kCpu || (!check.empty() && check != "0");
   return limit.empty() ? found : restricted(found, typical_device(limit, "ANYATTN_TARGET"));
+}
+
+void leave_margin(Device& device, std::optional<int64_t> sm_margin) {
+  constexpr int64_t kLargestCluster = 2;
+  if (device.target.platform == Platform::kCpu) return;
+  int64_t margin = sm_margin.value_or(0);
+  if (const std::string_view text = setting("ANYATTN_SM_MARGIN"); !sm_margin && !text.empty()) {
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), margin);
+    require(error == std::errc{} && end == text.end() && margin >= 0, "ANYATTN_SM_MARGIN is \"",
+            text, "\"; it must be a number of multiprocessors.");
+  }
+  device.processors -=
+      static_cast<int>(clamp<int64_t>(device.processors - kLargestCluster, 0, margin));
 }
 
 bool has_kernels_for(const Device& device) {

@@ -70,6 +70,7 @@ CHANGE_THE_PLAN = [
     gpu_example("deterministic", True, backward=True),
     gpu_example("num_splits", 7, queries=1),
     gpu_example("batch_invariant", True),
+    gpu_example("sm_margin", 1000),
 ]
 CHANGE_A_GPUS_RESULT = [gpu_example("precision", "tf32", dtype="float32")]
 FOR_A_GPU = CHANGE_THE_PLAN + CHANGE_A_GPUS_RESULT

@@ -83,7 +83,8 @@ Options to_cpp(const AnyattnOptions* given) {
           .v_dim = unless_zero(c.v_dim),
           .indices = c.indices,
           .block_size = {unless_zero(c.block_size_queries).value_or(1),
-                         unless_zero(c.block_size_keys).value_or(1)}};
+                         unless_zero(c.block_size_keys).value_or(1)},
+          .sm_margin = if_set(c.sm_margin, "sm_margin")};
 }
 
 Forward to_cpp(const AnyattnForward* given) {

@@ -133,6 +133,8 @@ def attention(
             a list. With a packed q the shape is `[total, Hi, n]`.
         block_size: `(bq, bk)`, the tokens in a block of queries and of keys. With a packed q, bq
             is 1.
+        sm_margin: A GPU's multiprocessors to leave free for other streams' kernels, such as
+            NCCL's. Default: `ANYATTN_SM_MARGIN`, else 0.
 
     Returns:
         out, `[*batch, Sq, H, Dv]`, with its axes in q's order in memory; or a tuple of out, any lse

@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     v_dim: Annotated[int | None, kinds.INTEGER]
     indices: Annotated[Integers | None, kinds.integers("query blocks", "lists", "entries")]
     block_size: Annotated[tuple[int, int], kinds.BLOCK_SIZE]
+    sm_margin: Annotated[int | None, kinds.INTEGER]
 
 
 KINDS: dict[str, kinds.Kind] = {

@@ -54,6 +54,7 @@ FIELD(39, double, q_descale); FIELD(40, In, q_descale_tensor); FIELD(41, double,
 FIELD(42, In, k_descale_tensor); FIELD(43, double, v_descale); FIELD(44, In, v_descale_tensor);
 FIELD(45, int64_t, batch_invariant); FIELD(46, In, draft_mask); FIELD(47, int64_t, v_dim);
 FIELD(48, In, indices); FIELD(49, int64_t, block_size_queries); FIELD(50, int64_t, block_size_keys);
+FIELD(51, AnyattnOptionalInt, sm_margin);
 }
 
 namespace forward {

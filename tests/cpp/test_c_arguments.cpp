@@ -50,7 +50,7 @@ auto fields_of(const Options& options) {
                cu_seqlens_k, max_seqlen_q, max_seqlen_k, deterministic, chunk, key_range, bias,
                mask, softcap, alibi_slopes, sinks, dropout, seed, dropout_offset, precision,
                page_table, num_splits, q_descale, k_descale, v_descale, batch_invariant, draft_mask,
-               v_dim, indices, block_size] = options;
+               v_dim, indices, block_size, sm_margin] = options;
   const auto& [left, right] = window;
   const auto& [start, end] = key_range;
   const auto& [block_queries, block_keys] = block_size;
@@ -59,7 +59,7 @@ auto fields_of(const Options& options) {
                     start, end, bias, mask, softcap, alibi_slopes, sinks, dropout, seed,
                     dropout_offset, precision, page_table, num_splits, q_descale, k_descale,
                     v_descale, batch_invariant, draft_mask, v_dim, indices, block_queries,
-                    block_keys);
+                    block_keys, sm_margin);
 }
 
 /// Checks that C options, once given their size, mean the same as C++ ones.
@@ -80,11 +80,12 @@ void every_option_arrives() {
       sizeof c, ANYATTN_SOME(0.5), 1, ANYATTN_SOME(-2), nullptr, ANYATTN_SOME(3), ANYATTN_SOME(4),
       t(0), t(1), t(2), t(3), t(4), 5, 6, 1, 7, t(5), t(6), t(7), t(8), 8.5, t(9), t(10), 0.25,
       ANYATTN_SOME(9), nullptr, {10, 11, 12, 13}, nullptr, ANYATTN_PRECISION_TF32, t(11), 14,
-      15.5, nullptr, 16.5, nullptr, 17.5, nullptr, 1, t(12), 18, t(13), 19, 20};
+      15.5, nullptr, 16.5, nullptr, 17.5, nullptr, 1, t(12), 18, t(13), 19, 20,
+      ANYATTN_SOME(21)};
   const Options wanted{
       0.5, true, -2, {3, 4}, t(0), t(1), t(2), t(3), t(4), 5, 6, true, 7, {t(5), t(6)}, t(7), t(8),
       8.5, t(9), t(10), 0.25, 9, DropoutOffset{10, 11, 12, 13}, Precision::kTf32, t(11), 14,
-      15.5, 16.5, 17.5, true, t(12), 18, t(13), {19, 20}};
+      15.5, 16.5, 17.5, true, t(12), 18, t(13), {19, 20}, 21};
   // clang-format on
   check_same(c, wanted);
   // A field that the lists above leave at its default would pass whatever C did with it.

@@ -64,7 +64,7 @@ static_assert(requires {
           .dropout{}, .seed{}, .dropout_offset{}, .precision{}, .page_table{}, .num_splits{},
           .q_descale{}, .k_descale{}, .v_descale{}};
   Options{.v_descale{}, .batch_invariant{}, .draft_mask{}};
-  Options{.draft_mask{}, .v_dim{}, .indices{}, .block_size{}};
+  Options{.draft_mask{}, .v_dim{}, .indices{}, .block_size{}, .sm_margin{}};
   BlockSize{.queries{}, .keys{}};
   Forward{.options{}, .max{}};
   Forward{.q{}, .k{}, .v{}, .out{}, .lse{}, .options{}};

@@ -20,6 +20,7 @@ struct Plan::State {
   static Plan make(core::Workload workload, std::string_view target) {
     core::Device device = target.empty() ? core::find_device(workload.device)
                                          : core::typical_device(target, "target");
+    core::leave_margin(device, workload.sm_margin);
     core::Decision decision = core::decide(workload, device, core::kernel_table());
     return Plan(std::make_shared<const State>(
         State{std::move(workload), std::move(device), std::move(decision), target.empty()}));

@@ -4,6 +4,8 @@
 
 #include <dlpack/dlpack.h>
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,6 +20,9 @@ std::span<const Kernel> kernel_table();
 
 /// Throws UnsupportedError for a kind of device that this build does not know.
 Device find_device(DLDevice device);
+
+/// Takes `sm_margin`, or else ANYATTN_SM_MARGIN, from a GPU's processors.
+void leave_margin(Device& device, std::optional<int64_t> sm_margin);
 
 bool has_kernels_for(const Device& device);
 

@@ -37,6 +37,7 @@ class Builder {
     p.scale =
         options.scale.value_or(1 / std::sqrt(p.dim)) * in.q_descales.number * in.k_descales.number;
     workload_.max_seqlen_q = std::min<int64_t>(options.max_seqlen_q.value_or(0), p.queries);
+    workload_.sm_margin = options.sm_margin;
     p.v_descale = in.v_descales.number;
     p.has_v_dim = options.v_dim.has_value();
     p.deterministic = options.deterministic;
@@ -160,14 +161,15 @@ class Builder {
   }
 
   /// Even with no entries, since then no query sees a key. A block that is longer than all the
-  /// tokens means the same as one that is as long.
+  /// tokens means the same as one that is as long, but moves the later entries' keys in the sums.
   void bind_key_lists(const Tensor& indices) {
     bind_rows(&Problem::indices, indices, Access::kRead);
     Problem& p = workload_.problem;
+    const int64_t longest = std::max(p.keys, p.batch_invariant ? 1 << 16 : 0);
     p.lists = {.length = static_cast<int32_t>(indices.size(kColumn)),
                .heads = Divisor(p.heads / std::max<int64_t>(indices.size(kHead), 1)),
                .query_block = Divisor(std::min<int64_t>(in_.options.block_size.queries, p.queries)),
-               .key_block = Divisor(std::min<int64_t>(in_.options.block_size.keys, p.keys))};
+               .key_block = Divisor(std::min<int64_t>(in_.options.block_size.keys, longest))};
   }
 
   void bind_pages(const Tensor& table) {

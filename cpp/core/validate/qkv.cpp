@@ -142,8 +142,9 @@ void check_options(const Options& options) {
     require(side.value_or(0) >= 0, "window's ", name, " side is ", side.value_or(0),
             "; it must not be negative. For no limit on a side write None (C++: std::nullopt).");
   }
-  for (const auto& [name, hint] :
-       {std::pair{"max_seqlen_q", options.max_seqlen_q}, {"max_seqlen_k", options.max_seqlen_k}}) {
+  for (const auto& [name, hint] : {std::pair{"max_seqlen_q", options.max_seqlen_q},
+                                   {"max_seqlen_k", options.max_seqlen_k},
+                                   {"sm_margin", options.sm_margin}}) {
     require(hint.value_or(0) >= 0, name, " is ", hint.value_or(0),
             "; it must not be negative. It can be left out.");
   }

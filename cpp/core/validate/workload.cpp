@@ -48,7 +48,7 @@ Problem Workload::problem_of(int64_t launch) const {
 bool Workload::same_but_for_addresses(const Workload& other) const {
   Problem moved = problem;
   for (const Member operand : kOperands) (moved.*operand).data = (other.problem.*operand).data;
-  return moved == other.problem && loops == other.loops &&
+  return moved == other.problem && loops == other.loops && sm_margin == other.sm_margin &&
          device.device_type == other.device.device_type &&
          device.device_id == other.device.device_id;
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "core/problem/problem.h"
@@ -31,6 +32,7 @@ struct Workload {
   const char* lacks_memory = nullptr;  ///< The name of a tensor whose data is null, if any is
   /// The caller's hint, or 0. It may steer a plan, but any value must give the right result.
   int64_t max_seqlen_q = 0;
+  std::optional<int64_t> sm_margin{};
 
   /// Merges the axes that every operand steps through evenly. The two longest that remain become
   /// the problem's batch axes, and any others become loops.

@@ -150,6 +150,10 @@ struct Options {
   /// `cu_seqlens_q` it is [total, 1 or Hk or H, n].
   const DLTensor* indices = nullptr;
   BlockSize block_size{};
+
+  /// A GPU's multiprocessors to leave free for other streams' kernels, such as NCCL's. Default:
+  /// ANYATTN_SM_MARGIN, else 0.
+  std::optional<int64_t> sm_margin{};
 };
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.

@@ -142,6 +142,8 @@ typedef struct AnyattnOptions {
   const DLTensor* indices;
   int64_t block_size_queries;  ///< 0: 1
   int64_t block_size_keys;
+
+  AnyattnOptionalInt sm_margin;
 } AnyattnOptions;
 
 /// out = softmax(scale * q k^T, masked) v. The tensors share a device and may have any strides.

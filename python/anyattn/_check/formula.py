@@ -213,7 +213,8 @@ def _by_sequence(
     cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, **options: Any,
 ) -> list[Array]:  # fmt: skip
     """A packed call is one for each sequence."""
-    for hint in ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "batch_invariant"):
+    hints = "max_seqlen_q", "max_seqlen_k", "num_splits", "sm_margin"
+    for hint in (*hints, "deterministic", "batch_invariant"):
         options.pop(hint, None)
     lse = np.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), -np.inf)
     dlse = np.zeros_like(lse) if dlse is None else dlse

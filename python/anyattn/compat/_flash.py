@@ -18,7 +18,7 @@ Window = tuple[int, int] | list[int] | Tensor
 
 def options_of(
     scale: float | None, causal: bool, window_size: Window, softcap: float = 0.0,
-    num_splits: int | None = None, **others: Any,
+    num_splits: int | None = None, sm_margin: int = 0, **others: Any,
 ) -> Options:  # fmt: skip
     """Leave out whatever is switched off, since each option costs the call some time."""
     options = {name: x for name, x in others.items() if x is not None and x is not False}
@@ -33,6 +33,8 @@ def options_of(
         options["softcap"] = softcap
     if num_splits is not None and num_splits > 0:  # which promises batch-invariant results
         options["num_splits"] = num_splits
+    if sm_margin and sm_margin > 0:
+        options["sm_margin"] = sm_margin
     return options
 
 

@@ -1,7 +1,7 @@
 """FlashAttention-3's module, `flash_attn_interface`.
 
-`pack_gqa`, `sm_margin`, `scheduler_metadata` and the longest lengths are tuning hints that the
-planner has no use for.
+`pack_gqa`, `scheduler_metadata` and the longest lengths are tuning hints that the planner has no
+use for.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def flash_attn_func(
     if qv is None:  # passing on every argument would cost the call some time
         options = options_of(
             softmax_scale, causal, window_size, softcap, num_splits, chunk=attention_chunk or None,
-            deterministic=deterministic,
+            deterministic=deterministic, sm_margin=sm_margin,
         )  # fmt: skip
         if not q_descale is k_descale is v_descale is None:
             options.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
@@ -78,7 +78,7 @@ def flash_attn_varlen_func(
         softmax_scale, causal, window_size, softcap, num_splits, chunk=attention_chunk or None,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k, q_lengths=seqused_q, deterministic=deterministic,
-        return_lse=return_attn_probs,
+        sm_margin=sm_margin, return_lse=return_attn_probs,
     )  # fmt: skip
     if seqused_k is not None:
         options = {**used_keys(q, k, seqused_k), **options}
@@ -98,7 +98,8 @@ def flash_attn_qkvpacked_func(
     q, k, v = split_qkv("attention", qkv, num_heads_q)
     return flash_attn_func(
         q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size,
-        attention_chunk, softcap, deterministic=deterministic, return_attn_probs=return_attn_probs,
+        attention_chunk, softcap, deterministic=deterministic, sm_margin=sm_margin,
+        return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -132,7 +133,7 @@ def flash_attn_with_kvcache(
     options = options_of(
         softmax_scale, causal, window_size, softcap, num_splits, chunk=attention_chunk or None,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, cu_seqlens_q=cu_seqlens_q,
-        return_lse=return_softmax_lse,
+        sm_margin=sm_margin, return_lse=return_softmax_lse,
     )  # fmt: skip
     result = _kvcache.attend(q, qv, cache, new, options, may_overflow=k is not None)
     if not return_softmax_lse:
@@ -198,7 +199,7 @@ def _flash_attn_forward(
     common: dict[str, Any] = {
         "qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale,
         "softmax_scale": softmax_scale, "causal": causal, "attention_chunk": attention_chunk,
-        "softcap": softcap, "num_splits": num_splits, "window_size": window,
+        "softcap": softcap, "num_splits": num_splits, "window_size": window, "sm_margin": sm_margin,
     }  # fmt: skip
     of_a_cache = k_new, v_new, cu_seqlens_k_new, page_table, kv_batch_idx, leftpad_k, rotary_cos
     if rotary_sin is None and all(x is None for x in of_a_cache):
@@ -240,7 +241,7 @@ def _flash_attn_backward(
     window = (window_size_left, window_size_right) if window_size is None else window_size
     options = options_of(
         softmax_scale, is_causal or causal, window, softcap, cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k, deterministic=deterministic,
+        cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, sm_margin=sm_margin,
         **used_lengths(q, k, sequed_q, sequed_k),
     )  # fmt: skip
     backward_into((dq, dk, dv), dout, q, k, v, out, softmax_lse, options)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _TAKEN = ("scale", "causal", "window", "key_range", "softcap", "alibi_slopes", "sinks", "dropout",
-          "seed", "dropout_offset", "deterministic", "precision")  # fmt: skip
+          "seed", "dropout_offset", "deterministic", "precision", "sm_margin")  # fmt: skip
 _RANGE = ("key_range_start", "key_range_end")
 
 
@@ -39,8 +39,9 @@ def ring_attention(
             was first reordered by `to_zigzag`, which balances a causal mask. A causal call must
             say which.
         options: `scale`, `causal`, `window`, `key_range`, `softcap`, `alibi_slopes`, `sinks`,
-            `dropout`, `seed`, `dropout_offset`, `deterministic` and `precision`. Positions count
-            through the whole sequence, and `key_range` has this rank's queries.
+            `dropout`, `seed`, `dropout_offset`, `deterministic`, `precision` and `sm_margin`.
+            Positions count through the whole sequence, and `key_range` has this rank's queries.
+            Without `sm_margin`, NCCL's transfers wait for attention to end on Hopper.
     """
     refuse_options(
         options,
