@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(anyattn VERSION 0.1.0 DESCRIPTION "Exact, memory-efficient attention" LANGUAGES CXX)
+project(anyattn VERSION 0.2.0 DESCRIPTION "Exact, memory-efficient attention" LANGUAGES CXX)
 
 option(ANYATTN_TESTS "Build the C++ tests" OFF)
 option(ANYATTN_EMULATOR "For tests: run the AMD kernels on the host" OFF)
