@@ -112,6 +112,31 @@ def plot(suites: dict[str, list[Row]], title: str, device: str, folder: Path) ->
         _plot_bars(plain, title, device, folder / "results.png")
     if sweep := suites.get("serve-queries"):
         _plot_queries(sweep, title, folder / "serve-queries.png")
+    ratios = {suite: [row.ratio for row in rows if row.ratio] for suite, rows in suites.items()}
+    if ratios := {suite: each for suite, each in ratios.items() if each}:
+        plot_ratios(ratios, title, folder / "ratios.png")
+
+
+def plot_ratios(suites: dict[str, list[float]], title: str, path: Path) -> None:
+    """Draw a line of dots for each suite, one for each case."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.8, 0.28 * len(suites) + 1), layout="constrained")
+    axes = figure.subplots()
+    for line, ratios in enumerate(suites.values()):
+        colours = ["C0" if ratio >= 1 else "C1" for ratio in ratios]
+        axes.scatter(ratios, [line] * len(ratios), s=22, c=colours, alpha=0.55, linewidths=0)
+    means = [f"{statistics.geometric_mean(ratios):.2f}x" for ratios in suites.values()]
+    axes.set_yticks(range(len(suites)), suites)
+    axes.secondary_yaxis("right").set_yticks(range(len(suites)), means)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_ylim(len(suites) - 0.5, -0.5)
+    axes.set_xlabel("speed over the fastest peer's; on the right, the geometric mean")
+    axes.set_title(title, fontsize="small")
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=110)
 
 
 def _plot_queries(rows: list[Row], title: str, path: Path) -> None:
