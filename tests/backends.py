@@ -41,6 +41,13 @@ def key_lists(shape, blocks):
     return np.random.default_rng([8, *shape]).permuted(every, axis=-1)[..., : shape[-1]].copy()
 
 
+def selecting(q, k, block_size=(1, 1), lists=1, share=0.4):
+    """Returns the options for lists that name about that share of the keys."""
+    blocks, key_blocks = (-(-x.shape[-3] // n) for x, n in zip((q, k), block_size, strict=True))
+    shape = *q.shape[:-3], blocks, lists, 2 + int(share * key_blocks)
+    return {"indices": key_lists(shape, key_blocks), "block_size": block_size}
+
+
 def offsets_of(lengths):
     return np.cumsum([0, *lengths]).astype(np.int32)
 

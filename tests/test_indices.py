@@ -9,17 +9,10 @@ import numpy as np
 import pytest
 import reference
 from anyattn._check.formula import listed
-from backends import Backend, arriving, coin, inputs, key_lists, offsets_of, paged, randn
+from backends import Backend, arriving, coin, inputs, key_lists, offsets_of, paged, randn, selecting
 from cases import each_option, every_option
 
 BLOCK_SIZES = [(1, 1), (1, 4), (1, 128), (64, 64), (128, 128), (7, 3), (1000, 1000)]
-
-
-def selecting(q, k, block_size=(1, 1), lists=1, share=0.4):
-    """Returns the options for lists that name about that share of the keys."""
-    blocks, key_blocks = (-(-x.shape[-3] // n) for x, n in zip((q, k), block_size, strict=True))
-    shape = *q.shape[:-3], blocks, lists, 2 + int(share * key_blocks)
-    return {"indices": key_lists(shape, key_blocks), "block_size": block_size}
 
 
 def unnamed(k, indices, block_size, queries):

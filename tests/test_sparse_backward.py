@@ -5,17 +5,10 @@ import numpy as np
 import pytest
 import reference
 from anyattn._check.formula import listed
-from backends import Backend, arriving, coin, inputs, key_lists, offsets_of, randn
+from backends import Backend, arriving, coin, inputs, offsets_of, randn, selecting
 from cases import each_option
 
 OPTIONS = ["bias", "mask", "key_range", "softcap", "alibi", "sinks", "chunk"]
-
-
-def selecting(q, k, block_size, lists=1, share=0.5):
-    """Returns the options for lists that name about that share of the keys."""
-    blocks, key_blocks = (-(-x.shape[-3] // n) for x, n in zip((q, k), block_size, strict=True))
-    shape = *q.shape[:-3], blocks, lists, 2 + int(share * key_blocks)
-    return {"indices": key_lists(shape, key_blocks), "block_size": block_size}
 
 
 def gradients(gpu, dout, q, k, v, **options):
@@ -39,7 +32,7 @@ def check(gpu, q, k, v, **options):
 @pytest.mark.parametrize("dim", [32, 136])
 def test_block_sizes(gpu, dim, block_size, lists):
     q, k, v = inputs("bfloat16", 70, 150, 6, 2, dim, batch=(1,))
-    check(gpu, q, k, v, causal=True, **selecting(q, k, block_size, lists))
+    check(gpu, q, k, v, causal=True, **selecting(q, k, block_size, lists, share=0.5))
 
 
 @pytest.mark.parametrize(
@@ -54,13 +47,13 @@ def test_block_sizes(gpu, dim, block_size, lists):
 )
 def test_types_and_head_sizes(gpu, dtype, dim, value_dim):
     q, k, v = inputs(dtype, 20, 90, 4, 2, dim, value_dim)
-    check(gpu, q, k, v, **selecting(q, k, (3, 2), 2))
+    check(gpu, q, k, v, **selecting(q, k, (3, 2), 2, share=0.5))
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(96, 64), (192, 128), (576, 512)])
 def test_values_in_keys(gpu, dim, v_dim):
     q, k, _ = inputs("bfloat16", 9, 80, 16, 1, dim, batch=(1,))
-    check(gpu, q, k, None, v_dim=v_dim, **selecting(q, k, (1, 1)))
+    check(gpu, q, k, None, v_dim=v_dim, **selecting(q, k, (1, 1), share=0.5))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +71,7 @@ def test_each_option(gpu, name, dim, block_size, lists):
 @pytest.mark.parametrize("shape", [(1, 1, 30, 50), (2, 2, 1, 50), (1, 2, 30, 1)], ids=str)
 def test_a_broadcast_bias(gpu, shape):
     q, k, v = inputs("bfloat16", 30, 50, dim=16)
-    check(gpu, q, k, v, bias=randn(shape, "float32"), **selecting(q, k, (5, 8), 2))
+    check(gpu, q, k, v, bias=randn(shape, "float32"), **selecting(q, k, (5, 8), 2, share=0.5))
 
 
 @pytest.mark.parametrize(("dim", "block_size"), [(32, (1, 1)), (136, (16, 8))], ids=str)
@@ -128,14 +121,14 @@ def test_packed_sequences(gpu, packed, heads, key_block):
         q, options["cu_seqlens_q"] = q[0], 2 + offsets_of([5, 0, 11])
     if "k" in packed:
         k, v, options["cu_seqlens_k"] = k[0], v[0], 3 + offsets_of([71, 5, 161])
-    check(gpu, q, k, v, **options, **selecting(q, k, (1, key_block), 2))
+    check(gpu, q, k, v, **options, **selecting(q, k, (1, key_block), 2, share=0.5))
 
 
 @pytest.mark.parametrize("block_size", [(1, 4), (16, 64)], ids=str)
 @pytest.mark.parametrize("shared", ["k", "kv"])
 def test_broadcast_keys(gpu, shared, block_size):
     q, k, v = inputs("bfloat16", 20, 140, 4, 2, 32, batch=(2, 3))
-    options = selecting(q[0], k, block_size, 4)
+    options = selecting(q[0], k, block_size, 4, share=0.5)
     check(gpu, q, k[:, :1], v[:, :1] if "v" in shared else v, **options)
 
 
@@ -192,7 +185,7 @@ def test_segments_of_heads(gpu):
     if gpu.is_emulated:
         pytest.skip("for Hopper's L2")
     q, k, v = inputs("bfloat16", 1200, 256, 16, 1, 128, batch=(1,))
-    check(gpu, q, k, v, **selecting(q, k, (1, 128)))
+    check(gpu, q, k, v, **selecting(q, k, (1, 128), share=0.5))
 
 
 @pytest.mark.parametrize(
