@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 GPU_WORKERS ?= 12
 FUZZ_ARGS ?= -seed=1 -runs=100000
-EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards plans pages append garbage draft_mask amx)) \
+EMULATED_TESTS ?= $(addprefix tests/test_,$(addsuffix .py,emulator cards plans pages append garbage draft_mask amx jvp short_sequences)) \
   tests/test_split_kv.py::test_no_tile_is_left_out_when_all_are_bound_by_memory
 
 BIN := $(CURDIR)/.venv/bin
@@ -92,7 +92,7 @@ test-rust: test-package
 	build/example-rust
 endif
 
-ifeq ($(shell command -v clang++-19),)
+ifeq ($(shell command -v clang++-22),)
 test-rocm test-fuzz:
 	@echo "Skipped $@: it needs the Debian packages that .ci/run lists."
 else
@@ -103,7 +103,7 @@ test-fuzz: test-samples  # which builds in the same tree
 
 test-rocm: .venv/.build-tools
 	$(BIN)/cmake -S . -B build/rocm -G Ninja -C cmake/DebianRocm.cmake -DANYATTN_CUDA_ARCHS=none \
-	  -DANYATTN_HIP_ARCHS="gfx942;gfx90a" -DANYATTN_CHECK_BINDINGS=ON -DCMAKE_BUILD_TYPE=None
+	  -DANYATTN_HIP_ARCHS="gfx950;gfx942;gfx90a" -DANYATTN_CHECK_BINDINGS=ON -DCMAKE_BUILD_TYPE=None
 	$(BIN)/cmake --build build/rocm
 	$(BIN)/python tools/check_rocm.py build/rocm
 endif

@@ -91,7 +91,7 @@ Options read_options(Source& source) {
   return options;
 }
 
-/// Returns use(call), for the Forward or the Backward call that `source` describes.
+/// Returns use(call), for the Forward, Backward or Jvp call that `source` describes.
 template <class Source, class Use>
 auto with_call(Source&& source, Use use) {
   const auto at = [&](const char* name) { return source.tensor(name); };
@@ -103,6 +103,11 @@ auto with_call(Source&& source, Use use) {
     return checked_use(Backward{dout, at("q"), at("k"), at("v"), at("out"), at("lse"), at("dlse"),
                                 at("dq"), at("dk"), at("dv"), read_options(source), at("dbias"),
                                 at("dsinks")});
+  }
+  const DLTensor *tq = at("tq"), *tk = at("tk"), *tv = at("tv");
+  if (tq != nullptr || tk != nullptr || tv != nullptr) {
+    return checked_use(Jvp{at("q"), at("k"), at("v"), at("out"), at("lse"), tq, tk, tv, at("tout"),
+                           at("tlse"), read_options(source)});
   }
   return checked_use(
       Forward{at("q"), at("k"), at("v"), at("out"), at("lse"), read_options(source), at("max")});

@@ -56,6 +56,12 @@ void for_each_layout(const Backward& call, Visit visit) {
   if (layouts.dsinks) visit("dsinks", *layouts.dsinks);
 }
 
+template <class Visit>
+void for_each_layout(const Jvp& call, Visit visit) {
+  OutputLayouts layouts = output_layouts(call);
+  visit("tout", layouts.out), visit("tlse", layouts.lse);
+}
+
 /// An EagerFramework's methods, which _frameworks/base.py describes.
 class Adapter {
  public:

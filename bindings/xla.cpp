@@ -131,7 +131,7 @@ class Frame {
 
   /// Whether the buffer is [*batch, heads, tokens, dim].
   [[nodiscard]] bool has_heads_first(std::string_view name) const {
-    if (name.starts_with('d')) name.remove_prefix(1);
+    if (name.starts_with('d') || name.starts_with('t')) name.remove_prefix(1);
     return (name == "q" || name == "k" || name == "v" || name == "out") &&
            get<bool>("heads_first").value_or(false);
   }

@@ -2,7 +2,7 @@
 
 set(ANYATTN_HIP_ARCHS "" CACHE STRING
   "AMD architectures, such as gfx942;gfx90a, or none. Empty: the environment variable, else the GPUs present")
-set(ANYATTN_KNOWN_HIP_ARCHS gfx90a gfx942)
+set(ANYATTN_KNOWN_HIP_ARCHS gfx90a gfx942 gfx950)
 
 function(_anyattn_present_hip_archs result)
   set(${result} "" PARENT_SCOPE)
@@ -18,8 +18,8 @@ function(_anyattn_present_hip_archs result)
     list(REMOVE_DUPLICATES others)
     if(others AND NOT archs)
       message(WARNING "anyattn has no kernels for ${others}, so this build will not run on that AMD "
-        "GPU. It has kernels for gfx942 (MI300) and gfx90a (MI200). Set ANYATTN_HIP_ARCHS to those, "
-        "or to none, to silence this.")
+        "GPU. It has kernels for gfx950 (MI350), gfx942 (MI300) and gfx90a (MI200). Set "
+        "ANYATTN_HIP_ARCHS to those, or to none, to silence this.")
     endif()
   endif()
 endfunction()
@@ -55,8 +55,8 @@ function(anyattn_choose_hip_archs result)
 
   foreach(arch IN LISTS archs)
     if(NOT arch IN_LIST ANYATTN_KNOWN_HIP_ARCHS)
-      message(FATAL_ERROR "ANYATTN_HIP_ARCHS has \"${arch}\"; write a list of gfx942 (MI300) and "
-        "gfx90a (MI200), or none.")
+      message(FATAL_ERROR "ANYATTN_HIP_ARCHS has \"${arch}\"; write a list of gfx950 (MI350), "
+        "gfx942 (MI300) and gfx90a (MI200), or none.")
     elseif(NOT CUDA MATCHES "^(none)?$")
       message(FATAL_ERROR "ANYATTN_HIP_ARCHS is \"${HIP}\" and ANYATTN_CUDA_ARCHS is \"${CUDA}\", "
         "but a build serves one vendor. Unset one of them.")

@@ -16,11 +16,13 @@
 #define ANYATTN_WITH_GPU
 #include "hopper/backward/kernels.h"
 #include "hopper/forward/kernels.h"
+#include "hopper/jvp/kernels.h"
 #include "hopper/shared_bias/kernels.h"
 #include "hopper/split_kv/kernels.h"
 #include "hopper/top_k/kernels.h"
 #include "hopper/wide/kernels.h"
 #include "portable/dense/kernels.h"
+#include "portable/shared_bias/kernels.h"
 #include "portable/sparse/kernels.h"
 #include "portable/split_kv/kernels.h"
 #include "runtime/device.h"
@@ -75,7 +77,8 @@ std::span<const Kernel> kernel_table() {
       }
     };
 #ifdef ANYATTN_WITH_HOPPER
-    add_for(kHopper, {hopper::split_kv_kernels(),
+    add_for(kHopper, {portable::dense_short(),
+                      hopper::split_kv_kernels(),
                       hopper::split_kv_float8(),
                       hopper::wide_forward(),
                       hopper::sparse_forward(),
@@ -89,9 +92,11 @@ std::span<const Kernel> kernel_table() {
                       hopper::wide_fused_backward(),
                       hopper::backward_plain(),
                       hopper::shared_bias_kernels(),
+                      portable::shared_bias_tf32(),
                       hopper::forward_general(),
                       hopper::backward_general(),
                       hopper::wide_split_backward(),
+                      hopper::jvp_kernels(),
                       portable::dense_common(),
                       portable::dense_float32(),
                       hopper::backward_sparse(),
@@ -101,8 +106,11 @@ std::span<const Kernel> kernel_table() {
 #ifdef ANYATTN_PORTABLE_LEVELS  // of NVIDIA's only the oldest, whose PTX serves every later card
     for (const int level : {ANYATTN_PORTABLE_LEVELS}) {
       add_for(kGpu == kDLROCM ? amd_target(level) : Target{Platform::kCuda, level},
-              {portable::split_kv_decoding(), portable::split_kv_prefill(),
+              {portable::dense_short(), portable::split_kv_decoding(), portable::split_kv_prefill(),
                portable::sparse_forward(), portable::split_kv_float32(), portable::dense_plain(),
+#ifdef ANYATTN_WITH_CUDA
+               portable::shared_bias_kernels(), portable::shared_bias_tf32(),
+#endif
                portable::dense_general(), portable::dense_common(), portable::dense_float32(),
                portable::sparse_backward_kernels(), portable::sparse_backward_float32()});
     }

@@ -57,7 +57,7 @@ if("90a" IN_LIST cuda_archs)
     hopper/forward/plain.cu hopper/forward/float8.cu hopper/shared_bias/kernels.cu
     hopper/split_kv/kernels.cu hopper/split_kv/float8.cu hopper/wide/forward.cu
     hopper/split_kv/sparse.cu hopper/wide/backward.cu hopper/wide/sparse.cu
-    hopper/backward/sparse.cu hopper/top_k/kernels.cu support/pack_bias.cu)
+    hopper/backward/sparse.cu hopper/top_k/kernels.cu hopper/jvp/kernels.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   list(APPEND every_arch 90)
   list(REMOVE_DUPLICATES every_arch)
@@ -65,11 +65,13 @@ endif()
 
 if(portable_archs)
   list(GET portable_archs 0 oldest)
-  anyattn_add_kernels(anyattn_portable "${portable_archs}" ${portable_sources})
+  anyattn_add_kernels(anyattn_portable "${portable_archs}" ${portable_sources}
+    portable/shared_bias/kernels.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_PORTABLE_LEVELS=${oldest})
 endif()
 
-anyattn_add_kernels(anyattn_every_gpu "${every_arch}" ${every_gpu_sources})
+anyattn_add_kernels(anyattn_every_gpu "${every_arch}" ${every_gpu_sources}
+  portable/shared_bias/tf32.cu support/pack_bias.cu)
 
 # One file for each other architecture, which is only compiled, for the compiled-code check.
 set(sample_archs 86 87 89 100 120)

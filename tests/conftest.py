@@ -47,7 +47,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _params(*names, emulable=False):
     if emulable and emulation.BUILD:
-        return [pytest.param(card, marks=pytest.mark.emulated) for card in emulation.CARDS]
+        # The third has the first's code, and a test of its own.
+        return [pytest.param(card, marks=pytest.mark.emulated) for card in emulation.CARDS[:2]]
     return [pytest.param(n, marks=[pytest.mark.gpu] * (n in backends.GPU)) for n in names]
 
 
@@ -96,6 +97,18 @@ def kernels(request, monkeypatch):
 @pytest.fixture(params=[pytest.param("amx", marks=[pytest.mark.emulated] * bool(emulation.BUILD))])
 def amx(request, monkeypatch):
     return _kernels(request, monkeypatch)
+
+
+@pytest.fixture(params=[""] if emulation.BUILD else ["", "sm80", "sm86", "sm80-64k"])
+def card(request, gpu, monkeypatch):
+    """The GPU, with its own plans and with those of other cards."""
+    import anyattn
+
+    if request.param:
+        if all(x == "sm90a" for x in anyattn.build_info().targets if x.startswith("sm")):
+            pytest.skip("built without NVIDIA's portable kernels")
+        monkeypatch.setenv("ANYATTN_TARGET", request.param)
+    return gpu
 
 
 @pytest.fixture

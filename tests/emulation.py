@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 BUILD = os.environ.get("EMULATOR_BUILD")
-CARDS = ["gfx942", "gfx90a"]  # in the order of their devices
+CARDS = ["gfx942", "gfx90a", "gfx950"]  # in the order of their devices
 _ROCM, _DEVICE_OFFSET = 10, 40  # kDLROCM, and where a DLManagedTensorVersioned has its device
 
 if BUILD:

@@ -98,7 +98,8 @@ def test_choice_of_architectures(tmp_path, setting, programs, expected):
         ("gfx942,gfx90a gfx942", "", "", "[gfx942;gfx90a]"),
         ("gfx90a", "none", "gfx942", "[gfx90a]"),
         ("", "", "gfx000 gfx1100 gfx942 gfx942", "(the GPUs present) [gfx942]"),
-        ("", "", "gfx000 gfx950 gfx950", "no kernels for gfx950, so this build will not run"),
+        ("", "", "gfx000 gfx1201 gfx1201", "no kernels for gfx1201, so this build will not run"),
+        ("", "", "gfx000 gfx950", "(the GPUs present) [gfx950]"),
         ("", "80", "gfx942", "[]"),
         ("none", "", "gfx942", "[]"),
         ("gfx1100", "", "", 'ANYATTN_HIP_ARCHS has "gfx1100"'),
@@ -115,7 +116,7 @@ def test_choice_of_amd_architectures(tmp_path, hip, cuda, present, expected):
     settings = {"ANYATTN_HIP_ARCHS": hip, "ANYATTN_CUDA_ARCHS": cuda, "ROCM_PATH": str(tmp_path)}
     printed = cmake(tmp_path, script, **settings)
     assert expected in printed
-    assert ("Warning" in printed) == ("gfx950" in present)
+    assert ("Warning" in printed) == ("gfx1201" in present)
 
 
 def test_a_wrong_dlpack_folder_is_named(tmp_path):

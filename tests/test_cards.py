@@ -1,7 +1,5 @@
 """Each card's kernels, for every type and head-size class, run on whichever GPU is present."""
 
-import anyattn
-import emulation
 import float8
 import numpy as np
 import pytest
@@ -10,15 +8,6 @@ from cases import every_option
 
 DTYPES = ["bfloat16", "float16", "float32"]
 HEAD_SIZES = [(24, 32), (59, 64), (96, 72), (128, 111), (192, 128), (256, 256), (512, 500)]
-
-
-@pytest.fixture(params=[""] if emulation.BUILD else ["", "sm80", "sm86", "sm80-64k"])
-def card(request, gpu, monkeypatch):
-    if request.param:
-        if all(x == "sm90a" for x in anyattn.build_info().targets if x.startswith("sm")):
-            pytest.skip("built without NVIDIA's portable kernels")
-        monkeypatch.setenv("ANYATTN_TARGET", request.param)
-    return gpu
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -35,7 +24,6 @@ def test_plain_scores_and_every_option(card, dtype, dim, value_dim):
 
 @pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
 def test_one_sequences_nan_stays_out_of_its_neighbours(card, dim):
-    """Packed sequences share the blocks of dq_accum in which dq is added up."""
     offsets = offsets_of([75, 130, 70])
     q, k, v = inputs("bfloat16", 275, dim=dim, batch=())
     options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": True}

@@ -91,13 +91,20 @@ def test_the_math_back_end_has_a_second_derivative(kernels_run):
     assert not kernels_run
 
 
-def test_forward_mode_is_passed_on(reasons):
+def test_forward_mode_is_taken(reasons):
     q = randn(2, 5, 4)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(q, q)
         ours, theirs = map(forward_ad.unpack_dual, (attend(dual), THEIRS(*[dual] * 3)))
     torch.testing.assert_close(ours.tangent, theirs.tangent)
-    assert "tangent" in reasons[0]
+    assert not reasons
+
+
+def test_a_masks_tangent_is_passed_on(reasons):
+    q, bias = randn(2, 5, 4), randn(5, 5)
+    ours = torch.func.jvp(lambda x: attend(q, x), (bias,), (bias,))
+    torch.testing.assert_close(ours, torch.func.jvp(lambda x: THEIRS(q, q, q, x), (bias,), (bias,)))
+    assert "bias has a tangent" in reasons[0]
 
 
 @pytest.mark.slow

@@ -243,8 +243,9 @@ WITHOUT_INDUCTOR = transformers.CompileConfig(backend="aot_eager", mode=None, op
     ],
 )
 def test_generate_batch(torch_backend, family, settings, kernels_run, monkeypatch):
-    from transformers.generation.continuous_batching import cache_allocators
-
+    cache_allocators = pytest.importorskip(
+        "transformers.generation.continuous_batching.cache_allocators"
+    )
     ours, eager = pair(family, torch_backend.device)
     gathered, full = [], cache_allocators.FullAttentionCacheAllocator
     monkeypatch.setattr(

@@ -235,4 +235,11 @@ def test_an_indexers_lists_reach_indices(family, kernels_run):
 
 @pytest.mark.parametrize("family", families(SAMPLE[:1]))
 def test_compiled(family, kernels_run, record_property):
-    record_property("outcome", compare(family, kernels_run, [compiled]))
+    try:
+        record_property("outcome", compare(family, kernels_run, [compiled]))
+    except torch._dynamo.exc.TorchRuntimeError:
+        _, eager, given = tiny(family)
+        eager.is_ours = True  # so that it is compiled
+        with pytest.raises(torch._dynamo.exc.TorchRuntimeError):
+            compiled(eager, given)
+        pytest.skip(f'Dynamo fails in the code of {family}, under "eager" too')

@@ -114,6 +114,15 @@ def test_the_check_command_takes_the_first_gpu(monkeypatch, capsys):
     assert all(x in printed for x in ("Checking rocm:0", "gfx90a", "portable_forward", " 0 failed"))
 
 
+def test_gfx950():
+    card = backends.find("gfx950")
+    for dtype in card.dtypes:
+        given = backends.inputs(dtype, 150, 269, 4, 2)
+        assert anyattn.explain(*card.put_all(*given)).target == "gfx950"
+        card.check_both(*given, causal=True)
+        card.check(*backends.inputs(dtype, 1, 700, 8, 2, 128), kv_lengths=[700, 99])
+
+
 PLANTED = {
     "nothing": ("amd/layout.cuh", "", "", "passed"),
     "a wrong layout": (
@@ -148,8 +157,10 @@ def test_a_planted_fault_is_found(tmp_path, fault):
     commands = subprocess.check_output(["ninja", "-t", "commands", "_core"], **tools).splitlines()
     compile_, link = (x for x in commands if "dense/plain.cu.o" in x)
     (real,) = set(re.findall(r"\S+dense/plain\.cu\.o", link))
-    compiler, *flags = shlex.split(compile_.replace(real, f"{tmp_path}/planted.o"))
-    subprocess.check_call([compiler, f"-I{tmp_path}", *flags], **tools)
+    compile_ = compile_.replace(real, f"{tmp_path}/planted.o").replace(
+        " -I", f" -I{tmp_path} -I", 1
+    )
+    subprocess.check_call(shlex.split(compile_), **tools)
     link = re.sub(r"-Wl,--dependency-file=\S+", "", link).replace(real, f"{tmp_path}/planted.o")
     subprocess.check_call(
         link.replace(" bindings/_core", f" {tmp_path}/bindings/_core"), shell=True, **tools

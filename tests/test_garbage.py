@@ -31,6 +31,7 @@ class Call:
     indices: str  # the options that get garbage
     dim: int = 64
     dtypes: tuple = ("bfloat16", "bfloat16")  # of q, and of k and v
+    heads: int = 2
     kv_heads: int = 1
     page_size: int = 0
     drafts: int = 0  # the columns of a draft_mask
@@ -56,7 +57,7 @@ class Call:
         return {name: each[name] for name in self.indices.split()}
 
     def arguments(self, backend, limit=None, seed=0):
-        sizes = self.queries, self.keys, 2, self.kv_heads, self.dim
+        sizes = self.queries, self.keys, self.heads, self.kv_heads, self.dim
         q, k, v = inputs("float32", *sizes, batch=(BATCH,))
         q, k, v = q.astype(self.dtypes[0]), k.astype(self.dtypes[1]), v.astype(self.dtypes[1])
         options = self.good_indices()
@@ -90,6 +91,11 @@ CALLS = {
     "packed, wider": Call(150, 200, PACKED, 128, options=CAUSAL),
     "packed, general": Call(70, 150, PACKED, 256, options=CAUSAL | CAPPED),
     "long": Call(70, 1100, LENGTHS, 128),
+    "long, ordered": Call(150, 1400, PACKED, options=CAUSAL | {"deterministic": True}),
+    "long, packed": Call(150, 1400, PACKED, options=CAUSAL),
+    "short": Call(
+        30, 30, PACKED, heads=16, kv_heads=16, options={"max_seqlen_q": 30, "max_seqlen_k": 30}
+    ),
     "long, general": Call(70, 600, LENGTHS, options=CAPPED),
     "every option": Call(
         70, 136, f"{PADDED} key_range", options=every_option("bfloat16", (BATCH,), 2, 70, 136)
@@ -185,7 +191,7 @@ def test_the_calls_reach_every_family():
             for backward in {False, has_gradients}:
                 plan = anyattn.explain(*given, target=target, backward=backward, **options)
                 reached.add(re.split(r"_b?float[13]", plan.kernel)[0])
-    assert reached == families
+    assert reached == families - {"hopper_jvp", "portable_jvp"}  # which `explain` does not plan
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -206,6 +212,14 @@ def test_attention(gpu, name):
             anyattn.attention_backward(out, *given, out, lse, **options)
     assert np.isfinite(gpu.get(out)).all()
     np.testing.assert_array_equal(gpu.get(forward(*call.arguments(gpu))[0]), gpu.get(out))
+
+
+@pytest.mark.parametrize("name", ["packed", "packed, wider", "packed ranges", "float32", "wide"])
+def test_forward_mode(gpu, name):
+    for seed, limit in enumerate([*LIMITS, None]):
+        given, options = CALLS[name].arguments(gpu, limit, seed)
+        _, tangent = anyattn.attention_jvp(*given, tangents=given, **options)
+    assert np.isfinite(gpu.get(tangent)).all()
 
 
 @pytest.mark.parametrize("name", LISTED_CALLS)

@@ -40,48 +40,6 @@ def test_more_tiles_than_workers(kernels, dim, queries):
         reference.assert_gradients_match(gradients, dout[some], *given, **sampled)
 
 
-LONG_CALLS = {
-    "plain": ({}, {}),
-    "one query": ({"queries": 1}, {}),
-    "causal, grouped": ({"queries": 777, "heads": 4, "kv_heads": 2}, {"causal": True}),
-    "one key head": ({"heads": 9, "kv_heads": 1, "batch": ()}, {"causal": True}),
-    "long, grouped": (
-        {"queries": 140, "keys": 3300, "heads": 16, "kv_heads": 2, "batch": ()},
-        {"causal": True},
-    ),
-    "window": ({"queries": 1601, "batch": ()}, {"window": (950, 101), "q_offset": 7}),
-    "lengths": (
-        {},
-        {"q_lengths": [203, 0], "kv_lengths": [650, 1100], "causal": True, "q_offset": 455},
-    ),
-    "no key for some": ({}, {"q_offset": -96, "causal": True}),
-    "many tiles": ({"queries": 130, "batch": (10,)}, {}),
-}
-
-
-@pytest.mark.parametrize(
-    ("dim", "value_dim"), [(24, 32), (59, 59), (64, 64), (72, 72), (96, 88), (111, 128), (40, 128)]
-)
-@pytest.mark.parametrize("name", LONG_CALLS)
-def test_dq_added_up_in_memory(gpu, name, dim, value_dim):
-    sizes, options = LONG_CALLS[name]
-    sizes = {"queries": 333, "keys": 1500, "dim": dim, "value_dim": value_dim} | sizes
-    q, k, v = inputs(gpu.dtypes[dim % 16 == 0], **sizes)
-    if "q_lengths" in options:
-        q[0, 203:] = q[1] = k[0, 650:] = v[0, 650:] = np.nan
-    plan = anyattn.explain(*map(gpu.put, (q, k, v)), backward=True, **options)
-    assert "atomic" in plan.kernel or (
-        plan.copies and q.shape[-2] > k.shape[-2]
-    )  # no room for sums
-    gpu.check_both(q, k, v, **options)
-
-
-def test_dq_added_up_for_shared_and_packed_keys(gpu):
-    q, k, v = inputs("bfloat16", 70, 1300, batch=(3,))
-    gpu.check_both(q, k[:1], v[:1], causal=True)
-    gpu.check_both(q, k[0], v[0], cu_seqlens_k=[10, 700, 700, 1290])
-
-
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_very_unequal_packed_sequences(kernels, dim):
     random = np.random.default_rng(dim)
@@ -125,6 +83,8 @@ SCORE_PATTERNS = {
     "one spike": np.where(KEYS == 5, 3000, KEYS % 3),
     "just under float16's range": np.where(KEYS < 300, 10.25, 0),
     "just over it": np.where(KEYS == 77, 11.25, 0),
+    "just within the headroom": np.where(KEYS < 300, 64, 30),
+    "just past it": np.where(KEYS == 77, 70, 30),
     "huge ties": np.where(KEYS % 200 == 3, 57344, 1000),
 }
 

@@ -116,12 +116,14 @@ def test_dq_is_added_up_in_memory_only_where_that_is_allowed_and_pays():
     assert not is_atomic(deterministic=True)
     assert not is_atomic(length=256)
     assert not is_atomic(window=(100, 0))
-    assert not is_atomic(kv_starts=5)
-    assert not is_atomic(causal=True, q_offset=-5)
+    assert is_atomic(kv_starts=5)
+    assert is_atomic(causal=True, q_offset=-5)
 
 
 @needs_hopper_kernels
 def test_only_options_that_touch_the_scores_take_the_general_kernels():
+    for backward in (False, True):
+        assert "masked" in plan(chunk=2048, backward=backward).kernel
     assert "general" not in plan(causal=True, sinks=np.zeros(4), dropout=0.0, seed=1).kernel
     for dim in range(8, 257, 8):
         for backward in (False, True):
@@ -215,7 +217,11 @@ def test_a_broadcast_input_is_copied_once():
 SHARED_KIB = {"sm80": 163, "sm86": 99, "sm87": 163, "sm89": 99, "sm90": 227, "sm100": 227,
               "sm103": 227, "sm110": 227, "sm120": 99, "sm121": 99, "sm80-64k": 64}  # fmt: skip
 
-SHARED_KIB |= {"gfx942": 64, "gfx90a": 64}  # LDS, from AMD's table of hardware specifications
+SHARED_KIB |= {
+    "gfx950": 160,
+    "gfx942": 64,
+    "gfx90a": 64,
+}  # LDS, from AMD's table of hardware specifications
 needs_amd_kernels = pytest.mark.skipif(
     "gfx942" not in anyattn.build_info().targets, reason="built without the AMD kernels"
 )
@@ -343,7 +349,7 @@ def test_a_long_prefill_takes_the_dense_kernel_only_with_pages_that_it_reads_as_
         return anyattn.explain(q, k, k, target="sm90", **paging, **options).kernel
 
     assert kernel(128, causal=True) == kernel(8) == "hopper_forward_float16_d128"
-    assert kernel(256, window=(9, 0)) == "hopper_forward_general_float16_d128"
+    assert kernel(256, window=(9, 0)) == "hopper_forward_masked_float16_d128"
     assert kernel(1) == kernel(4) == kernel(20) == "hopper_forward_split_kv_float16_d128"
     assert kernel(128, dim=111).startswith("portable_forward")
 
@@ -365,7 +371,8 @@ def test_any_number_of_queries_on_a_long_context_is_split(target, group):
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads", "kv_heads", "name"),
     [
-        (4096, 16, 16, 8, 8, "hopper_forward_float16"),  # nothing to pack or to split
+        (4096, 16, 16, 8, 8, "portable_forward_short"),
+        (4096, 16, 64, 8, 8, "hopper_forward_float16"),  # nothing to pack or to split
         (4096, 1, 16, 32, 8, "portable_forward_decoding"),
         (32, 1, 512, 64, 2, "portable_forward_decoding"),  # two tiles, of few keys
         (1, 8, 32768, 32, 8, "hopper_forward_split_kv"),
@@ -375,6 +382,15 @@ def test_which_kernel_takes_few_queries(batch, queries, keys, heads, kv_heads, n
     q = np.empty((batch, queries, heads, 128), np.float16)
     k = np.empty((batch, keys, kv_heads, 128), np.float16)
     assert anyattn.explain(q, k, k, target="sm90").kernel.startswith(name)
+
+
+@needs_hopper_kernels
+@pytest.mark.parametrize(("length", "splits"), [(480, False), (24, True)])
+def test_packed_documents_take_gqa_packing_only_if_they_are_short(length, splits):
+    q, k = (np.empty((64 * length, heads, 128), np.float16) for heads in (32, 8))
+    packing = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.arange(65) * length)
+    kernel = anyattn.explain(q, k, k, causal=True, target="sm90", **packing).kernel
+    assert kernel.startswith("hopper_forward_split_kv" if splits else "hopper_forward_float16")
 
 
 @needs_hopper_kernels
@@ -415,7 +431,7 @@ def test_decodings_workspace_does_not_grow_with_the_batch():
         ),
         (
             {"backward": True, "length": 100},
-            "hopper_backward_atomic: a query sees about 100 keys, and it pays from 512",
+            "hopper_backward_ordered: a query sees about 100 keys, and it pays from 512",
         ),
     ],
 )

@@ -1,10 +1,11 @@
-"""A bias that sequences share, for which Hopper has kernels whose names say "strips"."""
+"""A bias that sequences share, for which NVIDIA's cards have kernels whose names say "strips"."""
 
 import anyattn
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
+import reference
 from backends import arriving, coin, inputs, randn
 
 # For cases about warps and multiprocessors, which a CPU does not have.
@@ -13,12 +14,16 @@ on_gpu = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def check(torch_backend):
-    """Checks both passes, and that Hopper takes the shared-bias kernels."""
+@pytest.fixture(params=["", "sm86"])
+def check(request, torch_backend, monkeypatch):
+    """Checks both passes, and that a GPU takes the shared-bias kernels."""
+    if request.param:
+        if not torch_backend.on_gpu or "sm80" not in anyattn.build_info().targets:
+            pytest.skip("it needs NVIDIA's portable kernels")
+        monkeypatch.setenv("ANYATTN_TARGET", request.param)
 
     def run(q, k, v, shared_backward=True, dlse=None, **options):
-        if torch_backend.family == "hopper":
+        if torch_backend.on_gpu and (q.shape[-1] <= 64 or torch_backend.family == "hopper"):
             given = [torch_backend.put(x) for x in (q, k, v)]
             for backward, expected in ((False, True), (True, shared_backward)):
                 plan = anyattn.explain(
@@ -140,6 +145,7 @@ def test_some_warps_shift_while_others_do_not(check, dim):
     check(*given, bias=bias)
 
 
+@pytest.mark.usefixtures("check")
 def test_the_largest_scores_give_finite_results(torch_backend):
     (q, k, v), bias = shared("bfloat16", 16, 80)
     q[..., 0], k[..., 0], k[:, 70, :, 0] = 1.7e19, 0, 1.7e19
@@ -147,6 +153,7 @@ def test_the_largest_scores_give_finite_results(torch_backend):
     np.testing.assert_array_equal(out, np.broadcast_to(v[:, 70:71], out.shape))
 
 
+@pytest.mark.usefixtures("check")
 def test_the_largest_bias_gives_finite_results(torch_backend):
     (q, k, v), bias = shared("bfloat16", 40, 150, bias_dtype="float32")
     bias[:, :, 100] = np.finfo(np.float32).max
@@ -161,6 +168,7 @@ def test_a_mask_hides_a_bias_of_nan(check):
 
 
 @pytest.mark.parametrize("wanted", ["q", "k", "v", "b", "qkv"])
+@pytest.mark.usefixtures("check")
 def test_only_some_gradients(torch_backend, wanted):
     (q, k, v), bias = shared("bfloat16", 70, 90)
     dout = arriving(q, v)
@@ -177,6 +185,7 @@ def test_only_some_gradients(torch_backend, wanted):
 
 
 @pytest.mark.parametrize("rows", [8, 700])
+@pytest.mark.usefixtures("check")
 def test_deterministic(torch_backend, rows):
     (q, k, v), bias = shared("bfloat16", 100, 64, rows, bias_dtype="float32")
     options = {"bias": bias, "mask": coin((rows, 1, 1, 64)), "deterministic": True}
@@ -192,6 +201,7 @@ def test_rows_enough_to_widen_the_bias(check):
     check(*given, bias=bias + np.float16(20) * (np.arange(150) > 70))
 
 
+@pytest.mark.usefixtures("check")
 def test_float32_out(torch_backend):
     given, bias = shared("bfloat16", 70, 90)
     wide, lse = torch_backend.attention(*given, bias=bias, out_dtype="float32")
@@ -199,3 +209,18 @@ def test_float32_out(torch_backend):
     np.testing.assert_equal(
         (wide.astype(given[0].dtype), lse), torch_backend.attention(*given, bias=bias)
     )
+
+
+@pytest.mark.parametrize("dim", [20, 48, 64])
+@pytest.mark.parametrize("added", [0, 100])
+def test_float32_as_tf32(torch_cuda, dim, added):
+    given, bias = shared("float32", 201, 135, 5, dim=dim)
+    options = {"bias": bias, "mask": coin((5, 1, 1, 135))}
+    placed = torch_cuda.put_options(options | {"precision": "tf32"})
+    assert "strips" in anyattn.explain(*torch_cuda.put_all(*given), **placed).kernel
+    out, lse = torch_cuda.attention(*given, precision="tf32", **options | {"bias": bias + added})
+    exact, exact_lse = reference.attention(*given, **options)
+    halves = (x.astype(np.float16) for x in given)
+    plain, _ = reference.attention(*halves, working=np.float16, **options)
+    reference.assert_accurate(out, exact, plain, "float16")
+    np.testing.assert_allclose(lse, exact_lse + added, atol=3e-3)

@@ -247,8 +247,6 @@ def test_other_derivatives_are_refused(torch_backend):
     out, lse = causal(q, k, v, return_lse=True)
     with pytest.raises(anyattn.UnsupportedError, match="no second derivative"):
         anyattn.attention_backward(out, q, k, v, out, lse).q.sum().backward()
-    with pytest.raises(anyattn.UnsupportedError, match="k has a tangent"):
-        torch.func.jvp(lambda k: causal(q, k, v), (k,), (k,))
 
 
 def test_out_is_refused_under_autodiff(torch_backend):

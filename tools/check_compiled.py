@@ -18,7 +18,7 @@ from pathlib import Path
 from binaries import print_faults, run
 
 # A demangled name, up to its element type. check_rocm.py reads it too.
-PORTABLE_KERNEL = r"portable::(?:KernelConfig|SplitKv|SparseBackward)<"
+PORTABLE_KERNEL = r"portable::(?:KernelConfig|SplitKv|SparseBackward|SharedBias)<"
 # Those that `sass_faults` reads. Python would take minutes over the rest.
 _TELLING_LINES = r"Function : |MMA|LDSM|LDGSTS|BRA\.DIV"
 _WARP_PRODUCTS = {
@@ -45,10 +45,12 @@ def expected_widths(kernel: str) -> set[int] | None:
     """Return the N of each 64 x N product that a kernel must have, from its demangled name."""
     if shape := re.search(r"(?:Forward|SplitKv)Shape\{(\d+), (\d+), (\d+), (\d+)", kernel):
         return {int(shape[2]), int(shape[4])}  # P V, and Q K^T
-    if shape := re.search(r"SharedBias<\w+, (\d+), \S+ \S+Shape\{\d+, \d+, (\d+)", kernel):
+    if shape := re.search(r"hopper::SharedBias<\w+, (\d+), \S+ \S+Shape\{\d+, \d+, (\d+)", kernel):
         return {int(shape[1]), int(shape[2])}
     if shape := re.search(r"hopper::SparseBackward<\w+, (\d+), \S+Shape\{\d+, (\d+)", kernel):
         return {int(shape[1]), int(shape[2])}
+    if shape := re.search(r"hopper::Jvp<\w+, (\d+)", kernel):
+        return {64, int(shape[1])}
     if "WideForward<" in kernel:
         return {64, 128}
     if "TopKBackward<" in kernel:
@@ -58,8 +60,9 @@ def expected_widths(kernel: str) -> set[int] | None:
     pattern = r"Backward<\w+, (\d+), (\d+), \S+Gradients\)(\d), \S+Shape\{\d+, (\d+)"
     if shape := re.search(pattern, kernel):
         dim, value_dim, gradients, columns = map(int, shape.groups())
+        half_of_dq = dim // 2 if dim == columns else min(dim, 64)
         # In the order of `Gradients`: Q, KV, K, V, QKV.
-        results = [{dim}, {dim, value_dim}, {dim}, {value_dim}, {dim, value_dim, min(dim, 64)}]
+        results = [{dim}, {dim, value_dim}, {dim}, {value_dim}, {dim, value_dim, half_of_dq}]
         return {columns} | results[gradients]
     return None
 
@@ -80,7 +83,8 @@ def sass_faults(sass: str) -> Iterator[str]:
             yield f"{kernel} has products of widths {sorted(found)}, not {sorted(expected or ())}"
         if ("Forward<__nv_fp8_e4m3" in kernel) != ("QGMMA" in code):
             yield f"{kernel} is wrong about whether its products are in float8"
-        if found and "BRA.DIV" in code:
+        decodes = re.search(r"SplitKv<__.*, \S+(Decoding|Mla), .*, false>", kernel)
+        if (found or (decodes and "EF_CUDA_SM90" in code)) and "BRA.DIV" in code:
             yield f"{kernel} has a loop that ptxas takes for divergent, which slows all its warps"
         wanted = expected_instructions(kernel)
         used = set(re.findall(r"\bHMMA\S+", code))

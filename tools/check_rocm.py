@@ -18,7 +18,7 @@ from pathlib import Path
 from binaries import print_faults, run
 from check_compiled import PORTABLE_KERNEL
 
-LLVM = Path("/usr/lib/llvm-19/bin")
+LLVM = Path("/usr/lib/llvm-22/bin")
 LDS_BYTES = 65536
 WIDEST_MAIN_HEAD = 128
 _PRODUCTS = {

@@ -98,6 +98,11 @@ Backward to_cpp(const AnyattnBackward* given) {
           c.dbias, c.dsinks};
 }
 
+Jvp to_cpp(const AnyattnJvp* given) {
+  const AnyattnJvp c = read(given, "call");
+  return {c.q, c.k, c.v, c.out, c.lse, c.tq, c.tk, c.tv, c.tout, c.tlse, to_cpp(c.options)};
+}
+
 Append to_cpp(const AnyattnAppend* given) {
   const AnyattnAppend c = read(given, "call");
   return {.k_cache = c.k_cache,

@@ -13,6 +13,7 @@ namespace anyattn::c_api {
 Options to_cpp(const AnyattnOptions* given);
 Forward to_cpp(const AnyattnForward* given);
 Backward to_cpp(const AnyattnBackward* given);
+Jvp to_cpp(const AnyattnJvp* given);
 Append to_cpp(const AnyattnAppend* given);
 /// The result points into `parts`.
 Merge to_cpp(const AnyattnMerge* given, std::vector<Partial>& parts);

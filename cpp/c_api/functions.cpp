@@ -73,6 +73,10 @@ AnyattnStatus anyattn_plan_backward(const AnyattnBackward* call, const char* tar
   return plan_call(call, target, plan);
 }
 
+AnyattnStatus anyattn_plan_jvp(const AnyattnJvp* call, const char* target, AnyattnPlan** plan) {
+  return plan_call(call, target, plan);
+}
+
 AnyattnStatus anyattn_run(const AnyattnPlan* plan, const AnyattnForward* call,
                           const AnyattnContext* context) {
   return run_call(plan, call, context);
@@ -80,6 +84,11 @@ AnyattnStatus anyattn_run(const AnyattnPlan* plan, const AnyattnForward* call,
 
 AnyattnStatus anyattn_run_backward(const AnyattnPlan* plan, const AnyattnBackward* call,
                                    const AnyattnContext* context) {
+  return run_call(plan, call, context);
+}
+
+AnyattnStatus anyattn_run_jvp(const AnyattnPlan* plan, const AnyattnJvp* call,
+                              const AnyattnContext* context) {
   return run_call(plan, call, context);
 }
 

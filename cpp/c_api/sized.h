@@ -19,6 +19,7 @@ template <> inline constexpr size_t kFirstSize<AnyattnContext> = 56;
 template <> inline constexpr size_t kFirstSize<AnyattnOptions> = 408;
 template <> inline constexpr size_t kFirstSize<AnyattnForward> = 64;
 template <> inline constexpr size_t kFirstSize<AnyattnBackward> = 112;
+template <> inline constexpr size_t kFirstSize<AnyattnJvp> = 96;
 template <> inline constexpr size_t kFirstSize<AnyattnPlanInfo> = 88;
 template <> inline constexpr size_t kFirstSize<AnyattnAppend> = 128;
 template <> inline constexpr size_t kFirstSize<AnyattnPartial> = 32;

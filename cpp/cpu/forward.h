@@ -50,8 +50,8 @@ class Forward {
         [&](const Head<Real>& head, int64_t first, int64_t next) { mainloop(head, first, next); });
     head_.clear_rows(p_.out, p_.value_dim, end, task_.end_row, rows_[0]);
     for (int64_t row = end; row < task_.end_row; ++row) {
-      store_number(p_.lse, head_, row, head_.sink_of(row));
-      store_number(p_.row_max, head_, row, -kInfinity<Real>);
+      head_.store_number(p_.lse, row, head_.sink_of(row));
+      head_.store_number(p_.row_max, row, -kInfinity<Real>);
     }
   }
 
@@ -166,14 +166,9 @@ class Forward {
       for (int64_t d = 0; d < value_vectors_; ++d)
         values[d] = inverse == 0 ? V{} : values[d] * inverse * gain_;
       store_row<Real>(p_.out, head.row(p_.out, panel.first + i), p_.value_dim, values);
-      if (p_.lse.present) store_number(p_.lse, head, panel.first + i, softmax.lse(i));
-      store_number(p_.row_max, head, panel.first + i, softmax.largest(i));
+      if (p_.lse.present) head.store_number(p_.lse, panel.first + i, softmax.lse(i));
+      head.store_number(p_.row_max, panel.first + i, softmax.largest(i));
     }
-  }
-
-  static void store_number(const core::Operand& tensor, const Head<Real>& head, int64_t row,
-                           Real value) {
-    if (tensor.present) *reinterpret_cast<Real*>(head.row(tensor, row)) = value;
   }
 
   const core::Problem& p_;

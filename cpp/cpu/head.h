@@ -161,6 +161,15 @@ class Head {
     load_keys(p_.v, p_.value_dim, slots, v);
   }
 
+  void load_keys(const core::Operand& tensor, int32_t columns, core::Span slots,
+                 Matrix<Real> to) const {
+    const int32_t last = (has_list_ ? slots.end : sequence_.columns.size) - 1;
+    for (int j = slots.begin; j < slots.end; ++j) {
+      prefetch_row(tensor, key(tensor, key_in(j + lesser(kRowsAhead, last - j))), columns);
+      load_row<Real>(tensor, key(tensor, key_in(j)), columns, to[j - slots.begin]);
+    }
+  }
+
   /// Fills the panel's last vector up by repeating its last row.
   void load_rows(const core::Operand& tensor, int32_t columns, const Panel& panel,
                  Matrix<Real> to) const {
@@ -169,6 +178,11 @@ class Head {
       prefetch_row(tensor, row(tensor, lesser(index + kRowsAhead, rows() - 1)), columns);
       load_row<Real>(tensor, row(tensor, index), columns, to[i]);
     }
+  }
+
+  /// Into a tensor like lse, if the call has it.
+  void store_number(const core::Operand& tensor, int64_t index, Real value) const {
+    if (tensor.present) *reinterpret_cast<Real*>(row(tensor, index)) = value;
   }
 
   /// Writes zeros, from a row that `spare` has room for.
@@ -192,15 +206,6 @@ class Head {
     const int32_t before = entries_before(entries_, entry_count_, entry);
     const bool is_listed = before < entry_count_ && entries_[before] == entry;
     return static_cast<int32_t>(before * size.value() + (is_listed ? key % size : 0));
-  }
-
-  void load_keys(const core::Operand& tensor, int32_t columns, core::Span slots,
-                 Matrix<Real> to) const {
-    const int32_t last = (has_list_ ? slots.end : sequence_.columns.size) - 1;
-    for (int j = slots.begin; j < slots.end; ++j) {
-      prefetch_row(tensor, key(tensor, key_in(j + lesser(kRowsAhead, last - j))), columns);
-      load_row<Real>(tensor, key(tensor, key_in(j)), columns, to[j - slots.begin]);
-    }
   }
 
   const core::Problem& p_;

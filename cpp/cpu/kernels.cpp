@@ -7,6 +7,10 @@
 #include "cpu/logit_gradients.h"
 #include "cpu/scratch.h"
 
+#ifndef ANYATTN_USES_AMX
+#include "cpu/jvp.h"
+#endif
+
 namespace anyattn::cpu {
 namespace ANYATTN_ISA {
 namespace {
@@ -101,9 +105,23 @@ constexpr core::Kernel decode_row(double speed) {
 constexpr double kFewRowsSpeed = 0.15;  // it does not use AMX
 constexpr core::Kernel kKernels[] = {ANYATTN_ROWS(DType::kBFloat16)};
 #else
+template <class Real>
+void launch_jvp(const core::Launch& launch) {
+  run_tasks(launch, run_in_scratch<Jvp<Real>>);
+}
+
+template <DType kType>
+constexpr core::Kernel jvp_row() {
+  core::Kernel kernel = row<kType>("cpu_jvp", {256, kBlockKeys}, launch_jvp<RealFor<kType>>);
+  kernel.pass = core::Pass::kJvp;
+  return kernel;
+}
+
 constexpr double kFewRowsSpeed = 0.3;
-constexpr core::Kernel kKernels[] = {ANYATTN_ROWS(DType::kFloat32), ANYATTN_ROWS(DType::kBFloat16),
-                                     ANYATTN_ROWS(DType::kFloat16), ANYATTN_ROWS(DType::kFloat64)};
+constexpr core::Kernel kKernels[] = {ANYATTN_ROWS(DType::kFloat32),  jvp_row<DType::kFloat32>(),
+                                     ANYATTN_ROWS(DType::kBFloat16), jvp_row<DType::kBFloat16>(),
+                                     ANYATTN_ROWS(DType::kFloat16),  jvp_row<DType::kFloat16>(),
+                                     ANYATTN_ROWS(DType::kFloat64),  jvp_row<DType::kFloat64>()};
 #endif
 
 }  // namespace

@@ -156,7 +156,7 @@ void run_tasks(const core::Launch& launch, void (*run)(const Task&)) {
     parallel_for(tasks.count(), launch.of(side).workers, launch.context, task, tasks.are_long());
   };
   if (p.dk.present || p.dv.present) run_side(Side::kKeys);
-  if (p.pass == core::Pass::kForward || p.dq.present) run_side(Side::kQueries);
+  if (p.pass != core::Pass::kBackward || p.dq.present) run_side(Side::kQueries);
 }
 
 void run_owned_tasks(const core::Launch& launch, const core::Operand& gradient,

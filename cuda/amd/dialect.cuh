@@ -70,6 +70,7 @@ ANYATTN_DEVICE uint32_t __vcmpne4(uint32_t a, uint32_t b) {
 
 ANYATTN_DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 ANYATTN_DEVICE float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+ANYATTN_DEVICE float floorf(float x) { return __builtin_floorf(x); }
 ANYATTN_DEVICE float fminf(float a, float b) { return __builtin_fminf(a, b); }
 ANYATTN_DEVICE float fabsf(float x) { return __builtin_fabsf(x); }
 ANYATTN_DEVICE float ceilf(float x) { return __builtin_ceilf(x); }

@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <numeric>
 #include <type_traits>
 
 #include "amd/layout.cuh"
@@ -58,6 +59,25 @@ ANYATTN_DEVICE void multiply_add(float* c, const Factor<fp16>& left, const Weigh
                             : multiply_add<fp16>(c, left, right);
 }
 
+/// The `place`-th of `kWays` right factors that have dealt their columns out in turn. A lane's sums
+/// for them all are then those that it has anyway, in another order.
+template <class T, int kWays>
+struct Dealt {
+  Weighed<T> factor;
+  int place;
+};
+
+template <class T, int kWays>
+ANYATTN_DEVICE void multiply_add(float* c, const Factor<T>& left, const Dealt<T, kWays>& right) {
+  float* first = c - kRun * right.place + right.place;
+  float sums[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) sums[i] = first[kWays * i];
+  multiply_add(sums, left, right.factor);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) first[kWays * i] = sums[i];
+}
+
 template <class T, class Register>
 ANYATTN_DEVICE Factor<T> factor_of(const Register* fragment, int step) {
   Factor<T> factor;
@@ -81,25 +101,55 @@ class AlongRows {
   typename Tile::Cursor cursor_;
 };
 
-/// These cards cannot transpose as they read, so each term is a read of its own.
+/// These cards cannot transpose as they read, so a lane's terms lie in four rows. A left factor
+/// takes a read for each. Right ones share their reads, each of which has a term of several.
 template <Hand, class Tile, int kEvery = 1>
 class DownColumns {
   using T = typename Tile::T;
 
  public:
   ANYATTN_DEVICE DownColumns(const Tile& tile, int column, int row = 0)
-      : cursor_(tile.cursor(row + column_of(0), column + row_of(0))) {}
+      : cursor_(tile.cursor(row + column_of(0), column)) {}
 
   ANYATTN_DEVICE Weighed<T> operator()(int step, int index) const {
-    Weighed<T> factor;
+    return dealt<1>(step, index).factor;
+  }
+
+  template <int kWays>
+  ANYATTN_DEVICE Dealt<T, kWays> dealt(int step, int index) const {
+    struct alignas(kWays * sizeof(T)) Adjacent {
+      T terms[kWays];
+    };
+    const int place = index % kWays, first = row_of(0) % kRun * kWays;
+    const typename Tile::Cursor mine{
+        cursor_.at(0, first / kRun * 16 * kEvery + row_of(0) / kRun * kRun + first % kRun)};
+    Dealt<T, kWays> result{{}, place};
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      factor.terms[i] = shared_at<T>(cursor_.at(kDepth<T> * step + i, 16 * kEvery * index));
-    return factor;
+    for (int i = 0; i < kRun; ++i) {
+      using Bits =
+          std::conditional_t<sizeof(Adjacent) == 2, uint16_t,
+                             std::conditional_t<sizeof(Adjacent) == 4, uint32_t, uint64_t>>;
+      const Bits bits =
+          shared_at<Bits>(mine.at(kDepth<T> * step + i, 16 * kEvery * (index - place)));
+      result.factor.terms[i] = std::bit_cast<Adjacent>(bits).terms[place];
+    }
+    return result;
   }
 
  private:
   typename Tile::Cursor cursor_;
 };
+
+template <int kWidth, class Tile>
+ANYATTN_DEVICE auto right_factor(const AlongRows<Hand::kRight, Tile>& source, int step, int index) {
+  return source(step, index);
+}
+
+template <int kWidth, class Tile, int kEvery>
+ANYATTN_DEVICE auto right_factor(const DownColumns<Hand::kRight, Tile, kEvery>& source, int step,
+                                 int index) {
+  constexpr int kInOneRead = sizeof(uint64_t) / sizeof(typename Tile::T);
+  return source.template dealt<std::gcd(kWidth / 16, kInOneRead)>(step, index);
+}
 
 }  // namespace anyattn::amd

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/accum_order.h"
+#include "attention/work.cuh"
 #include "core/problem/problem.h"
 #include "tile/registers.cuh"
 
@@ -28,6 +29,11 @@ ANYATTN_DEVICE AccumFragment* first_fragment(const core::Operand& sums, core::Ba
                                              uint32_t token, int64_t head) {
   return reinterpret_cast<AccumFragment*>(
       sums.row_of<float>(batch, token - token % AccumFragment::kRows, head));
+}
+
+/// The row of `dq_accum` for a column of a work on the key side.
+ANYATTN_DEVICE uint32_t accum_row(const Work& work, int column, const core::Problem& p) {
+  return p.first_accum_row(work.batch_inner, work.first_column) + column;
 }
 
 /// Adds some rows of a warp's tile to sums that are kByValue. Each 16 of its columns go `kEvery`

@@ -10,6 +10,9 @@
 
 namespace anyattn::attention {
 
+/// What one kernel computes. dbias comes with dQ.
+enum class SharedBiasResults { kOut, kDq, kDkDv };
+
 /// Stands in for a mask that the call does not have.
 static __device__ const uint64_t kEveryKey = UINT64_MAX;
 
@@ -50,6 +53,15 @@ struct BiasGroup {
 #pragma unroll
     for (int sequence = 0; sequence < kSequences; ++sequence) seen |= keys<kKeys>(sequence, first);
     return seen != 0;
+  }
+
+  /// The start of the first block of a side's columns, from this one on, that any sequence sees.
+  template <core::Side kSide, int kColumns>
+  ANYATTN_DEVICE uint32_t next_seen(uint32_t column, const core::Problem& p) const {
+    while (kSide == core::Side::kQueries && column < static_cast<uint32_t>(p.keys) &&
+           !sees_any<kColumns>(column))
+      column += kColumns;
+    return column;
   }
 };
 

@@ -61,9 +61,9 @@ class BiasedSoftmax {
   }
 
  private:
-  // Of one lane. bfloat16 has float32's range, and leaves the values most of it.
-  static constexpr float kLeastSum = std::is_same_v<T, bf16> ? 0x1p-50f : 0x1p-2f;
-  static constexpr float kGreatestSum = std::is_same_v<T, bf16> ? 0x1p50f : kLargestWeight;
+  // Of one lane. The other types leave the values most of float32's range.
+  static constexpr float kLeastSum = std::is_same_v<T, fp16> ? 0x1p-2f : 0x1p-50f;
+  static constexpr float kGreatestSum = std::is_same_v<T, fp16> ? kLargestWeight : 0x1p50f;
 
   tile::PerRow reference_ = {0, 0};
   tile::PerRow sum_ = {0, 0};  // of this lane's weights

@@ -34,15 +34,21 @@ class BlockMask {
     }
     const uint32_t end = min((seen.end + kBlock - 1) / kBlock * kBlock, work.columns.end);
     work.columns = seen.empty() ? Span{} : Span{seen.begin & -kColumns, static_cast<int>(end)};
+    if (kOfKeys && p.has_key_range()) seen = {};
+    amid_clear_ = blocks_amid(last_clear_run(work, seen & clear_, p), work.columns);
   }
 
   /// How many blocks just below this one the mask hides from the whole tile.
   ANYATTN_DEVICE int gap_below(int block, const Work& work, const core::Problem& p) const {
-    if (!p.mask.present) return 0;
+    if (!p.mask.present || is_amid_clear(block)) return 0;
     const int start = Blocks<kColumns>{work.columns}.start_of(block);
     const int last = last_shown(work, {work.columns.begin, start}, p);
     return (start - 1 - last) / kBlock;
   }
+
+  /// Whether the whole tile is known to see all of a block, and some of the next if there is one.
+  /// Most of a tile's blocks are so under padding or documents, and this reads no global memory.
+  ANYATTN_DEVICE bool is_amid_clear(int block) const { return amid_clear_.contains(block); }
 
   /// Whether these rows, a warp's, see all of these columns, a block's.
   ANYATTN_DEVICE bool is_clear(Span rows, Span columns, const core::Problem& p) const {
@@ -116,23 +122,47 @@ class BlockMask {
            (p.mask.strides.column == 0 ? 0 : key / 32);
   }
 
-  /// The last of these columns in a mask block where the tile has a True, or else the one before
-  /// them.
-  ANYATTN_DEVICE int last_shown(const Work& work, Span columns, const core::Problem& p) const {
+  /// The last of these columns in a mask block that has a bit in bits_of(the tile's MaskBlocks), or
+  /// else the one before them.
+  template <class BitsOf>
+  ANYATTN_DEVICE int last_with(const Work& work, Span columns, const core::Problem& p,
+                               BitsOf bits_of) const {
     for (int last = columns.end - 1; last >= columns.begin;
          last = (last & -(32 * kMaskBlock)) - 1) {
       const uint32_t mask_block = last / kMaskBlock;
-      uint32_t shown = 0;
+      MaskBlocks any{};
 #pragma unroll
-      for (uint32_t row = 0; row < kRows; row += kMaskBlock)
-        shown |=
-            mask_blocks_at(min(work.rows.begin + row, work.rows.end - 1U), mask_block, p).shown;
-      shown <<= 31 - mask_block % 32;
-      if (shown == 0) continue;
-      const int end_of_mask_block = (mask_block - __clz(shown)) * kMaskBlock + (kMaskBlock - 1);
+      for (uint32_t row = 0; row < kRows; row += kMaskBlock) {
+        const MaskBlocks part =
+            mask_blocks_at(min(work.rows.begin + row, work.rows.end - 1U), mask_block, p);
+        any.shown |= part.shown, any.hidden |= part.hidden;
+      }
+      const uint32_t bits = bits_of(any) << (31 - mask_block % 32);
+      if (bits == 0) continue;
+      const int end_of_mask_block = (mask_block - __clz(bits)) * kMaskBlock + (kMaskBlock - 1);
       return core::clamp(end_of_mask_block, columns.begin - 1, last);
     }
     return columns.begin - 1;
+  }
+
+  ANYATTN_DEVICE int last_shown(const Work& work, Span columns, const core::Problem& p) const {
+    return last_with(work, columns, p, [](MaskBlocks any) { return any.shown; });
+  }
+
+  /// The last run of these columns in which `mask` hides nothing from the tile.
+  ANYATTN_DEVICE Span last_clear_run(const Work& work, Span columns, const core::Problem& p) const {
+    if (!p.mask.present || columns.empty()) return columns;
+    columns.end = last_with(work, columns, p, [](MaskBlocks any) { return ~any.hidden; }) + 1;
+    return {last_with(work, columns, p, [](MaskBlocks any) { return any.hidden; }) + 1,
+            columns.end};
+  }
+
+  /// For `is_amid_clear`, from a run of a work's columns.
+  ANYATTN_DEVICE static Span blocks_amid(Span run, Span columns) {
+    if (run.empty()) return {};
+    const Blocks<kColumns> blocks{columns};
+    const Span inside = blocks.inside({run.begin + (run.begin > columns.begin), run.end});
+    return {inside.begin, run.end == columns.end ? blocks.count() : inside.end};
   }
 
   /// Returns the least span that covers what `key_range` leaves the tile.
@@ -157,7 +187,8 @@ class BlockMask {
   }
 
   core::Chunks chunks_;
-  Span clear_;  // what all the rows see, as far as `chunk` and a query side's `key_range` go
+  Span clear_;       // what all the rows see, as far as `chunk` and a query side's `key_range` go
+  Span amid_clear_;  // blocks
   const uint32_t* bits_;
   const MaskBlocks* mask_blocks_;
   const Span* ranges_;

@@ -14,10 +14,10 @@
 namespace anyattn::attention {
 
 /// The blocks whose scores these queries, none of them padding, can exponentiate as they come.
-template <int kKeys, bool kGeneral>
+template <int kKeys, bool kMasked>
 ANYATTN_DEVICE Span ready_blocks(const Work& work, Span queries, Scale scale) {
   Span keys = work.band.seen_by_all(queries);
-  if (kGeneral) keys = keys.within(work.columns);
+  if (kMasked) keys = keys.within(work.columns);
   return uniform(scale.early == 1 ? Blocks<kKeys>{work.columns}.inside(keys) : Span{});
 }
 

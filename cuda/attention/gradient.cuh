@@ -41,13 +41,17 @@ struct RowLseDelta {
   ANYATTN_DEVICE float delta(int half, int) const { return deltas[half]; }
 };
 
-/// Those of a block's columns, when the rows are keys. They stay in shared memory.
+/// Those of a block's columns, when the rows are keys. They stay in shared memory, which has the
+/// item of every query, or of every second one.
+template <int kEvery = 1>
 struct ColumnLseDelta {
   const LseDelta* first;
 
   ANYATTN_DEVICE float lse_log2(int, int n) const { return pair(n).lse_log2[n % 2]; }
   ANYATTN_DEVICE float delta(int, int n) const { return pair(n).delta[n % 2]; }
-  ANYATTN_DEVICE const LseDelta& pair(int n) const { return first[tile::column_of(n - n % 2)]; }
+  ANYATTN_DEVICE const LseDelta& pair(int n) const {
+    return first[tile::column_of(n - n % 2) / kEvery];
+  }
 };
 
 /// S becomes P. A huge lse has lost the digits that would keep the exponent from being positive,
@@ -88,12 +92,24 @@ ANYATTN_DEVICE void weigh(tile::Accumulator<kColumns>& dp,
 }
 
 /// The blocks that need no `band_mask` for these rows.
-template <int kColumns, bool kGeneral>
+template <int kColumns, bool kMasked>
 ANYATTN_DEVICE Span unmasked_blocks(const Work& work, Span rows) {
   const bool live = !rows.empty() && work.band.rows().covers(rows);
   Span seen = work.band.seen_by_all(rows);
-  if (kGeneral) seen = seen.within(work.columns);
+  if (kMasked) seen = seen.within(work.columns);
   return uniform(live ? Blocks<kColumns>{work.columns}.inside(seen) : Span{});
+}
+
+/// On the key side: how many of a block's first queries see no key at all. They may hold NaN.
+template <int kColumns>
+ANYATTN_DEVICE int leading_padding(const Work& work, int block) {
+  const int first = work.band.seen_by(work.band.rows().begin).begin;
+  return isa::uniform(first - Blocks<kColumns>{work.columns}.start_of(block));
+}
+
+/// Likewise for the keys before `kv_starts`, among the `index`-th `count` of the tile's.
+ANYATTN_DEVICE int leading_padding(const Work& work, int index, int count) {
+  return isa::uniform(min(work.band.rows().begin - work.share(index, count).begin, count));
 }
 
 /// For the `share`-th 16 of the tile's rows. It hides those that are padding. Apply it to dS as

@@ -47,37 +47,44 @@ struct BiasLayout {
   }
 };
 
-/// One plane of a tile's block, in shared memory.
-template <int kRows, int kColumns>
-struct alignas(128) BiasPlane {
-  static constexpr int kPatches = kColumns / BiasLayout::kPatch;
-
-  uint4 patches[kRows / BiasLayout::kPatch][kPatches][ptx::kLanes];
-
-  /// A warp reads its rows, as base-2 exponents. A bias of float32 goes on in the `second` plane.
-  template <class T>
-  ANYATTN_DEVICE void read(int warp, bool is_float32, const BiasPlane& second,
-                           tile::Accumulator<kColumns>& to) const {
-    const int lane = ptx::lane_index();
-    const auto set = [&](int patch, int pair, float2 x) {
-      to.values[8 * patch + 2 * pair] = x.x, to.values[8 * patch + 2 * pair + 1] = x.y;
-    };
-    if (is_float32) {
+/// Makes a warp's block of base-2 exponents from this lane's vector(plane, patch).
+template <class T, int kColumns, class Vector>
+ANYATTN_DEVICE void unpack_bias(bool is_float32, Vector vector, tile::Accumulator<kColumns>& to) {
+  constexpr int kPatches = kColumns / BiasLayout::kPatch;
+  const auto set = [&](int patch, int pair, float2 x) {
+    to.values[8 * patch + 2 * pair] = x.x, to.values[8 * patch + 2 * pair + 1] = x.y;
+  };
+  if (sizeof(T) == sizeof(float) || is_float32) {
 #pragma unroll
-      for (int i = 0; i < kPatches; ++i) {
-        const auto a = reinterpret_cast<const float4&>(patches[warp][i][lane]);
-        const auto b = reinterpret_cast<const float4&>(second.patches[warp][i][lane]);
-        set(i, 0, {a.x, a.y}), set(i, 1, {a.z, a.w}), set(i, 2, {b.x, b.y}), set(i, 3, {b.z, b.w});
-      }
-      return;
+    for (int i = 0; i < kPatches; ++i) {
+      const auto a = reinterpret_cast<const float4&>(vector(0, i));
+      const auto b = reinterpret_cast<const float4&>(vector(1, i));
+      set(i, 0, {a.x, a.y}), set(i, 1, {a.z, a.w}), set(i, 2, {b.x, b.y}), set(i, 3, {b.z, b.w});
     }
+  } else {
 #pragma unroll
     for (int i = 0; i < kPatches; ++i) {
       const auto scaled = [](uint32_t pair) { return in_base_2(ptx::unpack<T>(pair)); };
-      const uint4 pairs = patches[warp][i][lane];
+      const uint4 pairs = vector(0, i);
       set(i, 0, scaled(pairs.x)), set(i, 1, scaled(pairs.y));
       set(i, 2, scaled(pairs.z)), set(i, 3, scaled(pairs.w));
     }
+  }
+}
+
+/// One plane of a tile's block, in shared memory.
+template <int kRows, int kColumns>
+struct alignas(128) BiasPlane {
+  uint4 patches[kRows / BiasLayout::kPatch][kColumns / BiasLayout::kPatch][ptx::kLanes];
+
+  /// A warp reads its rows. A bias of float32 goes on in the `second` plane.
+  template <class T>
+  ANYATTN_DEVICE void read(int warp, bool is_float32, const BiasPlane& second,
+                           tile::Accumulator<kColumns>& to) const {
+    const auto vector = [&](int plane, int patch) -> const uint4& {
+      return (plane == 0 ? patches : second.patches)[warp][patch][ptx::lane_index()];
+    };
+    unpack_bias<T>(is_float32, vector, to);
   }
 };
 

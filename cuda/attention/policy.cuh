@@ -1,9 +1,10 @@
 // What happens to a block of scores between the product and the softmax, in either pass.
 //
-// A kernel is built with one of two policies. The plain one does nothing. The general one does
-// whatever the call asks for: each option is a pass over the registers, behind a branch that all
-// warps take alike. Each math warp makes a policy for each Work, and for each block calls `open`,
-// then whichever of the other steps its pass has.
+// A kernel is built with one of three policies. The plain one does nothing. The masked one has
+// `chunk`, `key_range` and `mask`. The general one does whatever the call asks for: each option is
+// a pass over the registers, behind a branch that all warps take alike, and those branches alone
+// cost up to a sixth of the time. Each math warp makes a policy for each Work, and for each block
+// calls `open`, then whichever of the other steps its pass has.
 #pragma once
 
 #include <cmath>
@@ -18,7 +19,7 @@
 namespace anyattn::attention {
 
 struct PlainScores {
-  static constexpr bool kGeneral = false;
+  static constexpr bool kMasked = false, kGeneral = false;
   using Work = attention::Work;
   using Memory = NoBias;
 
@@ -29,6 +30,8 @@ struct PlainScores {
     explicit Params(const core::Problem& p) : scale(p.scale) {}
   };
 
+  /// The query heads that one Work of the key side may have.
+  ANYATTN_DEVICE static int most_heads(const core::Problem&) { return INT32_MAX; }
   ANYATTN_DEVICE static void complete(Work&, const core::Problem&) {}
   ANYATTN_DEVICE static int gap_below(int, const Work&, const core::Problem&) { return 0; }
   ANYATTN_DEVICE static bool has_gaps(const core::Problem&) { return false; }
@@ -43,6 +46,83 @@ struct PlainScores {
   ANYATTN_DEVICE void drop(auto&) const {}
   ANYATTN_DEVICE void undrop(auto&) const {}
   ANYATTN_DEVICE void clear_padding(const auto&...) const {}
+};
+
+template <core::Side kSide, int kRows, int kColumns>
+class MaskedScores : public PlainScores {
+ public:
+  static constexpr bool kMasked = true;
+
+  struct Work : attention::Work {
+    BlockMask<kSide, kRows, kColumns> block_mask;
+    int32_t first_seen;  ///< The first block's columns before it may be padding
+  };
+
+  ANYATTN_DEVICE static int most_heads(const core::Problem& p) {
+    return p.mask.present && p.mask.strides.head != 0 ? 1 : INT32_MAX;
+  }
+
+  /// Fills in what the tile scheduler has not. It may find that no column is left.
+  ANYATTN_DEVICE static void complete(Work& work, const core::Problem& p) {
+    if (!work.columns.empty()) trim(work, p.sequence(kSide, work.batch()), p);
+  }
+
+  /// Blocks go from last to first. This many of those just below one are skipped.
+  ANYATTN_DEVICE static int gap_below(int block, const Work& work, const core::Problem& p) {
+    return work.block_mask.gap_below(block, work, p);
+  }
+  ANYATTN_DEVICE static bool has_gaps(const core::Problem& p) { return p.mask.present; }
+
+  /// `rows` are the warp's that are not padding, or else the last that is not.
+  ANYATTN_DEVICE MaskedScores(const core::Problem& p, const auto&, const Work& work, Span rows, int,
+                              const auto&)
+      : p_(p), work_(work), rows_(rows) {}
+
+  /// Does what needs no scores, so call it while they are computed. Returns the gap below.
+  ANYATTN_DEVICE int open(int block, int, bool has_masks = true) {
+    block_ = block;
+    mixed_ = false;
+    if (!has_masks || isa::uniform(work_.block_mask.is_amid_clear(block))) return 0;
+    const int gap = isa::uniform(gap_below(block, work_, p_));
+    mixed_ = !isa::uniform(work_.block_mask.is_clear(rows_, columns_of(block), p_));
+    if (mixed_) visible_ = work_.block_mask.mask(rows_, columns_of(block), p_);
+    return gap;
+  }
+
+  /// Calls use(mask) if the block has scores to hide, besides those outside the band.
+  template <class Use>
+  ANYATTN_DEVICE void with_mask(Use use) const {
+    if (mixed_) use(visible_);
+  }
+
+  /// Zeroes the padding that the first block starts with, which a weight of 0 would not keep out of
+  /// a product. Call it for the last block opened, before its tiles are summed over.
+  template <class... Tiles>
+  ANYATTN_DEVICE void clear_padding(const Tiles&... tiles) const {
+    const int count = isa::uniform(work_.first_seen - columns_of(block_).begin);
+    if (count > 0) (tiles.clear_rows(count), ...);
+  }
+
+ protected:
+  ANYATTN_DEVICE static void trim(Work& work, const core::Sequence& sequence,
+                                  const core::Problem& p) {
+    work.first_seen = work.columns.begin;
+    work.block_mask.trim(work, sequence.chunks, p);
+  }
+
+  ANYATTN_DEVICE Span columns_of(int block) const {
+    const int start = Blocks<kColumns>{work_.columns}.start_of(block);
+    return {start, start + min(kColumns, work_.columns.end - start)};
+  }
+
+  const core::Problem& p_;
+  const Work& work_;
+  const Span rows_;
+  int block_;
+
+ private:
+  bool mixed_;
+  Mask<kColumns> visible_;
 };
 
 /// Each term multiplies the scores by whatever factor is still due as it is added.
@@ -73,7 +153,9 @@ ANYATTN_DEVICE float tanh_for(float x) {
 }
 
 template <class T, core::Side kSide, int kRows, int kColumns, class Bias>
-class GeneralScores {
+class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
+  using Base = MaskedScores<kSide, kRows, kColumns>;
+  using Base::p_, Base::rows_, Base::block_, Base::columns_of;
   static constexpr bool kOfKeys = kSide == core::Side::kKeys;
   static constexpr bool kTakesBias = !std::is_same_v<Bias, NoBias>;
   using Scores = tile::Accumulator<kColumns>;
@@ -83,52 +165,34 @@ class GeneralScores {
   using Memory = Bias;  ///< A warp's own, in shared memory
   using Params = Terms;
 
-  /// It has one query head.
-  struct Work : attention::Work {
-    BlockMask<kSide, kRows, kColumns> block_mask;
+  struct Work : Base::Work {
     const std::byte* bias;
     int64_t shift;
     float slope;
-    int32_t first_seen;  ///< The first block's columns before it may be padding
     core::DropoutHead dropout;
   };
 
-  /// Fills in what the tile scheduler has not. It may find that no column is left.
+  ANYATTN_DEVICE static int most_heads(const core::Problem&) { return 1; }
+
   ANYATTN_DEVICE static void complete(Work& work, const core::Problem& p) {
     if (work.columns.empty()) return;
     const int head = work.template query_head<kSide>();
     const core::Sequence sequence = p.sequence(kSide, work.batch());
-    work.first_seen = work.columns.begin;
     work.shift = sequence.shift;
-    work.block_mask.trim(work, sequence.chunks, p);
+    Base::trim(work, sequence, p);
     if (kTakesBias && p.bias.present) work.bias = p.bias.row(work.batch(), 0, head);
     if (p.alibi_slopes.present) work.slope = real_of(p.alibi_slopes, work.batch(), head);
     if (p.dropout.rate > 0) work.dropout = p.dropout_of(work.batch(), head);
   }
 
-  /// Blocks go from last to first. This many of those just below one are skipped.
-  ANYATTN_DEVICE static int gap_below(int block, const Work& work, const core::Problem& p) {
-    return work.block_mask.gap_below(block, work, p);
-  }
-  ANYATTN_DEVICE static bool has_gaps(const core::Problem& p) { return p.mask.present; }
-
-  /// `rows` are the warp's that are not padding, or else the last that is not.
   ANYATTN_DEVICE GeneralScores(const core::Problem& p, const Terms& terms, const Work& work,
                                Span rows, int first_block, Memory& memory)
-      : p_(p), terms_(terms), work_(work), rows_(rows), memory_(memory) {
+      : Base(p, terms, work, rows, first_block, memory), terms_(terms), memory_(memory) {
     fetch_bias(first_block);
   }
 
-  /// Does what needs no scores, so call it while they are computed. Returns the gap below.
   ANYATTN_DEVICE int open(int block, int last_block) {
-    block_ = block;
-    int gap = 0;
-    mixed_ = false;
-    if (terms_.masked) {
-      gap = isa::uniform(gap_below(block, work_, p_));
-      mixed_ = !isa::uniform(work_.block_mask.is_clear(rows_, columns_of(block), p_));
-      if (mixed_) visible_ = work_.block_mask.mask(rows_, columns_of(block), p_);
-    }
+    const int gap = Base::open(block, last_block, terms_.masked);
     next_ = block - 1 - gap >= last_block ? block - 1 - gap : -1;
     if (terms_.drops) kept_ = draw();
     return gap;
@@ -155,12 +219,6 @@ class GeneralScores {
     if (p_.alibi_slopes.present) add_alibi(scores);
   }
 
-  /// Calls use(mask) if the block has scores to hide, besides those outside the band.
-  template <class Use>
-  ANYATTN_DEVICE void with_mask(Use use) const {
-    if (mixed_) use(visible_);
-  }
-
   /// The weights that are kept are not scaled up. That is left to whoever stores their product.
   ANYATTN_DEVICE void drop(tile::Fragment<T, kColumns>& weights) const {
     if (terms_.drops) kept_.apply(weights);
@@ -173,25 +231,14 @@ class GeneralScores {
     kept_.apply(dp, 0);
   }
 
-  /// Zeroes the padding that the first block starts with, which a weight of 0 would not keep out of
-  /// a product. Call it for the last block opened, before its tiles are summed over.
-  template <class... Tiles>
-  ANYATTN_DEVICE void clear_padding(const Tiles&... tiles) const {
-    const int count = isa::uniform(work_.first_seen - columns_of(block_).begin);
-    if (count > 0) (tiles.clear_rows(count), ...);
-  }
-
  private:
-  ANYATTN_DEVICE Span columns_of(int block) const {
-    const int start = Blocks<kColumns>{work_.columns}.start_of(block);
-    return {start, start + min(kColumns, work_.columns.end - start)};
-  }
+  ANYATTN_DEVICE const Work& work() const { return static_cast<const Work&>(Base::work_); }
 
   ANYATTN_DEVICE BiasPatch patch(int block) const {
     if constexpr (kOfKeys) {
-      return {work_.bias, columns_of(block), {rows_.begin & -tile::kWarpRows, rows_.end}};
+      return {work().bias, columns_of(block), {rows_.begin & -tile::kWarpRows, rows_.end}};
     } else {
-      return {work_.bias, rows_, columns_of(block)};
+      return {work().bias, rows_, columns_of(block)};
     }
   }
 
@@ -207,9 +254,9 @@ class GeneralScores {
   }
 
   ANYATTN_DEVICE void add_alibi(Scores& scores) const {
-    const int64_t ahead = work_.shift + rows_.begin - columns_of(block_).begin;
+    const int64_t ahead = work().shift + rows_.begin - columns_of(block_).begin;
     const float first = static_cast<float>(ahead + (tile::row_of(0) - tile::column_of(0)));
-    const float slope = work_.slope;
+    const float slope = work().slope;
     scores.transform([&](float x, int half, int n) {
       const float distance = first + (tile::down(half) - tile::across(n));
       return fmaf(fabsf(distance), -slope, x * terms_.into_alibi);
@@ -217,8 +264,8 @@ class GeneralScores {
   }
 
   ANYATTN_DEVICE Mask<kColumns> draw() const {
-    const core::DropoutWords<> rows = kOfKeys ? work_.dropout.keys : work_.dropout.queries;
-    const core::DropoutWords<> columns = kOfKeys ? work_.dropout.queries : work_.dropout.keys;
+    const core::DropoutWords<> rows = kOfKeys ? work().dropout.keys : work().dropout.queries;
+    const core::DropoutWords<> columns = kOfKeys ? work().dropout.queries : work().dropout.keys;
     const uint32_t first_row = rows_.begin, first_column = columns_of(block_).begin;
     const auto mine = tile::for_each_row<uint32_t>(
         [&](int half) { return rows[first_row + tile::row_of(half)]; });
@@ -236,20 +283,18 @@ class GeneralScores {
     return kept;
   }
 
-  const core::Problem& p_;
   const Terms& terms_;
-  const Work& work_;
-  const Span rows_;
   Memory& memory_;
-  int block_, next_;
-  bool mixed_;
-  Mask<kColumns> visible_, kept_;
+  int next_;
+  Mask<kColumns> kept_;
 };
 
-enum Scoring { kPlain, kGeneral };
+enum Scoring { kPlain, kMasked, kGeneral };
 
 template <Scoring kScoring, class T, core::Side kSide, int kRows, int kColumns, class Bias>
-using PolicyFor = std::conditional_t<kScoring == kPlain, PlainScores,
-                                     GeneralScores<T, kSide, kRows, kColumns, Bias>>;
+using PolicyFor =
+    std::conditional_t<kScoring == kPlain, PlainScores,
+                       std::conditional_t<kScoring == kMasked, MaskedScores<kSide, kRows, kColumns>,
+                                          GeneralScores<T, kSide, kRows, kColumns, Bias>>>;
 
 }  // namespace anyattn::attention

@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <type_traits>
 
 #include "attention/real.cuh"
 #include "core/problem/problem.h"
@@ -154,7 +155,7 @@ class OnlineSoftmax {
   /// Clang keeps an array of one bool in scratch memory.
   using Flag = std::conditional_t<tile::kHalves == 1, int, bool>;
 
-  static constexpr float kLargestOffset = 0x1p14f;
+  static constexpr float kLargestOffset = 0x1p14f, kMostHeadroom = 40;
 
   struct Recentred {
     tile::PerRow correction;  // for all that was summed under the old reference
@@ -174,6 +175,15 @@ class OnlineSoftmax {
         pause);
   }
 
+  /// The larger a score, the further a later one may pass it. bfloat16 has the range for weights
+  /// that start far under 1, so peaked rows seldom move. A whole power of 2 keeps the top one
+  /// exact.
+  ANYATTN_DEVICE float with_headroom(float score, int half) const {
+    if constexpr (!std::is_same_v<T, bf16>) return score;
+    const float size = fabsf(score * scales_[half]), bits = floorf(fminf(2 * size, kMostHeadroom));
+    return size < kLargestOffset / 8 ? score + __fdividef(bits, scales_[half]) : score;
+  }
+
   /// Moves these rows' references up to this block's maximum, and exponentiates.
   ANYATTN_DEVICE Recentred recentre(Scores& scores, Weights& weights,
                                     std::array<Flag, tile::kHalves> moves) {
@@ -181,7 +191,8 @@ class OnlineSoftmax {
     tile::PerRow finite;
 #pragma unroll
     for (int half = 0; half < tile::kHalves; ++half) {
-      const float highest = tile::row_max(fmaxf(reference_[half], scores.lane_max(half)));
+      const float highest =
+          fmaxf(reference_[half], with_headroom(tile::row_max(scores.lane_max(half)), half));
       const float top = moves[half] ? highest : reference_[half];
       finite[half] = top == -INFINITY ? 0 : top;
       result.correction[half] = isa::exp2((reference_[half] - finite[half]) * scales_[half]);

@@ -1,4 +1,4 @@
-// Writing a warp's rows from registers to a tensor of any layout.
+// Writing a warp's rows from registers to a tensor of any layout, and reading them.
 #pragma once
 
 #include <cstdint>
@@ -62,6 +62,22 @@ struct RowsAt {
       for (int n = 0; n < values.kPerRow; ++n) {
         if (n < count) *to = static_cast<T>(values.at(half, n));
         to += (tile::across(n + 1) - tile::across(n)) * s.column;
+      }
+    }
+  }
+
+  /// Calls use(element, half, n) for the first `columns` of each row. The tensor holds T.
+  template <class T, int kColumns, class Use>
+  ANYATTN_DEVICE void read(int columns, Use use) const {
+    const int64_t stride = tensor.strides.column;
+#pragma unroll
+    for (int half = 0; half < tile::kHalves; ++half) {
+      const int count = count_in(half, columns);
+      const T* from = start<T>(half) + tile::column_of(0) * stride;
+#pragma unroll
+      for (int n = 0; n < kColumns / 4; ++n) {
+        use(n < count ? static_cast<float>(*from) : 0, half, n);
+        from += (tile::across(n + 1) - tile::across(n)) * stride;
       }
     }
   }

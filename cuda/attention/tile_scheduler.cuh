@@ -29,6 +29,10 @@ class TileCounter {
     return header_ != nullptr ? Worker::count() + atomicAdd(&header_->taken, 1) : UINT32_MAX;
   }
 
+  /// In place of both, for tiles that wait for earlier ones: a CTA that has yet to start holds
+  /// none.
+  ANYATTN_DEVICE uint32_t draw() const { return atomicAdd(&header_->taken, 1); }
+
  protected:
   core::SchedulerHeader* header_;
 };
@@ -61,12 +65,15 @@ class TileScheduler : public TileCounter<Worker> {
     cached_columns_ = schedule.cached_columns;
     at_once_ = launch.of(kSide).at_once;
     group_size_ = p.group_size();
-    splits_ = schedule.splits;
+    splits_ = schedule.splits, token_splits_ = schedule.token_splits;
+    head_splits_ = splits_ / token_splits_;
     shared_sums_ = schedule.parts == 1;
     sharers_inner_ = p.sharers(kSide).inner > 0 ? p.sharers(kSide).inner : 1;
     sources_ = p.sharers(kSide).product() * group_size_;
-    last_is_longest_ =
-        kOfKeys ? !limited_right && p.window.left != core::WindowBounds::kUnlimited : limited_right;
+    last_is_longest_ = kOfKeys
+                           ? !limited_right && p.window.left != core::WindowBounds::kUnlimited &&
+                                 !p.dq_turns.present
+                           : limited_right;
   }
 
   ANYATTN_DEVICE bool has(uint32_t tile_index, const core::Problem& p) const {
@@ -94,7 +101,7 @@ class TileScheduler : public TileCounter<Worker> {
   /// shares it. These are the ones that fall to this split.
   ANYATTN_DEVICE Span sources(Place place) const {
     if (!kOfKeys) return {0, 1};
-    return fair_share(place.head % splits_, splits_, sources_);
+    return fair_share(place.head % head_splits_, head_splits_, sources_);
   }
 
   /// The work for as many of `sources` as lie in the first one's sequence, up to `most`.
@@ -123,6 +130,8 @@ class TileScheduler : public TileCounter<Worker> {
     work.first_row = sequence.rows.first;
     work.first_column = sequence.columns.first;
     work.band = sequence.band;
+    if (kOfKeys && token_splits_ > 1)
+      work.band = work.band.narrowed(split_of(sequence.columns.size, place));
     work.rows.begin = place.tile * kRows;
     work.rows.end = work.rows.begin + min(kRows, sequence.rows.size - work.rows.begin);
     work.columns = work.band.seen_by_any(work.rows);
@@ -130,6 +139,14 @@ class TileScheduler : public TileCounter<Worker> {
   }
 
  private:
+  ANYATTN_DEVICE Span split_of(uint32_t tokens, Place place) const {
+    constexpr uint32_t kStep = core::kTokenSplitStep;
+    const Span steps = fair_share(place.head % splits_ / head_splits_, token_splits_,
+                                  (tokens + kStep - 1) / kStep);
+    return {static_cast<int>(min(steps.begin * kStep, tokens)),
+            static_cast<int>(min(steps.end * kStep, tokens))};
+  }
+
   /// The head and tile of the `index`-th of `heads` x `tiles`.
   ANYATTN_DEVICE Place order(uint32_t index, uint32_t heads, uint32_t tiles,
                              uint32_t columns) const {
@@ -152,7 +169,7 @@ class TileScheduler : public TileCounter<Worker> {
   }
 
   uint32_t heads_, all_heads_, owners_inner_, tiles_per_head_, cached_columns_;
-  uint32_t at_once_, group_size_, splits_, sharers_inner_, sources_;
+  uint32_t at_once_, group_size_, splits_, head_splits_, token_splits_, sharers_inner_, sources_;
   bool last_is_longest_, shared_sums_;
 };
 

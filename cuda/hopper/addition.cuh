@@ -46,7 +46,7 @@ class AccumAddition {
 
   /// The same, if the warp has exposed its stores and met since `add`.
   ANYATTN_DEVICE void send_fenced() const {
-    if (count_ > 0 && ptx::elect_one())
+    if (kStaged > 0 && count_ > 0 && ptx::elect_one())
       ptx::tma_add_floats(to_, staged_, min(count_, kStaged) * sizeof(AccumFragment));
     __syncwarp();
   }

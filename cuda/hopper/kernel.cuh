@@ -38,7 +38,7 @@ ANYATTN_DEVICE Share share_of(const typename Config::Policy::Work& work, int gro
   using Policy = typename Config::Policy;
   const attention::Blocks<Config::kColumns> blocks{work.columns};
   Span seen = work.band.seen_by_any(work.share(group, tile::kGroupRows));
-  if (Policy::kGeneral) seen = seen & work.columns;
+  if (Policy::kMasked) seen = seen & work.columns;
   const int count = ptx::uniform(blocks.count());
   if (ptx::uniform(seen.empty())) {
     int sent = 0;
@@ -59,6 +59,9 @@ ANYATTN_DEVICE void produce(const typename Config::Params& p, typename Config::S
     Config::produce(p, shared, warp);
   } else {
     if (warp == 1) ptx::run_alone([&] { Config::schedule(p, shared); });
+    if constexpr (requires { requires Config::kOrdersDq; }) {
+      if (warp >= 2) ptx::run_alone([&] { Config::write_dq(p, shared, warp - 2); });
+    }
     if constexpr (requires { &Config::gathers; }) {
       if (Config::gathers(p.problem)) {
         if (warp == 0) Config::gather_keys(p, shared);

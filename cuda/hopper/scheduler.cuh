@@ -38,20 +38,21 @@ class Request {
   bool made_ = false;
 };
 
-/// The scheduler thread. A work's columns start on a multiple of `kAlignment`.
-template <class Config, int kAlignment = 1>
+/// The scheduler thread. With plain scores, a work's columns start on a multiple of `kAlignment`.
+template <class Config, int kAlignment = 1, bool kWaitsForEarlier = false>
 ANYATTN_DEVICE void schedule_tiles(const typename Config::Params& p,
                                    typename Config::Shared& shared) {
   using Policy = typename Config::Policy;
-  constexpr int kMostHeads = Policy::kGeneral ? 1 : INT32_MAX;  // in a work
   tile::Ring works(shared.work, shared.work_barriers);
-  for (uint32_t tile_index = p.scheduler.first(); p.scheduler.has(tile_index, p.problem);
-       tile_index = draw_index<true>(shared, true, [&] { return p.scheduler.next(); })) {
+  const auto next = [&] { return kWaitsForEarlier ? p.scheduler.draw() : p.scheduler.next(); };
+  for (uint32_t tile_index = kWaitsForEarlier ? next() : p.scheduler.first();
+       p.scheduler.has(tile_index, p.problem); tile_index = draw_index<true>(shared, true, next)) {
     const auto place = p.scheduler.locate(tile_index, p.problem);
     core::Span sources = p.scheduler.sources(place);
     do {
-      attention::Work work = p.scheduler.work(place, sources, p.problem, kMostHeads);
-      if (!work.columns.empty()) work.columns.begin &= -kAlignment;
+      attention::Work work =
+          p.scheduler.work(place, sources, p.problem, Policy::most_heads(p.problem));
+      if (!Policy::kMasked && !work.columns.empty()) work.columns.begin &= -kAlignment;
       sources.begin += work.column_heads.size();
       works.push_written([&](typename Policy::Work& slot) {
         static_cast<attention::Work&>(slot) = work;
@@ -87,8 +88,9 @@ ANYATTN_DEVICE void for_each_step(const typename Config::Work& work, Request& re
        block -= 1 + Config::Policy::gap_below(block, work, p)) {
     request.make_near_end(block);
 #pragma unroll 1
-    for (int head = work.column_heads.begin; head < work.column_heads.end; ++head, first = false)
-      load(work.coord_of_columns(blocks.start_of(block), head), first);
+    for (int i = 0; i < (Config::Policy::kGeneral ? 1 : work.column_heads.size());
+         ++i, first = false)
+      load(work.coord_of_columns(blocks.start_of(block), work.column_heads.begin + i), first);
   }
 }
 

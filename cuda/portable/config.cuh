@@ -61,9 +61,12 @@ struct Attending {
   static constexpr core::Side kSide = core::Side::kQueries;
 };
 
-/// The same for packed rows and split keys. The `warps_n` warps that share rows then each attend to
-/// their own columns, and pool their results at the end. If those are too wide for that, each makes
-/// all the scores and part of them.
+/// Forward mode.
+struct Tangents : Attending {};
+
+/// The forward pass for packed rows and split keys. The `warps_n` warps that share rows then each
+/// attend to their own columns, and pool their results at the end. If those are too wide for that,
+/// each makes all the scores and part of them.
 struct Decoding : Attending {};
 
 /// MLA: v is the start of k, and is not copied again.
@@ -101,6 +104,7 @@ struct KernelConfig : Results {
   using Results::kOfKeys, Results::kNeedsDs, Results::kValues, Results::kAddsDq, Results::kSide;
   static constexpr bool kForward = std::is_base_of_v<Attending, Results>;
   static constexpr bool kDecodes = std::is_base_of_v<Decoding, Results>;
+  static constexpr bool kJvp = std::is_same_v<Results, Tangents>;
   static constexpr bool kSparse = false;  ///< See SplitKv
   static constexpr bool kGeneral = kScoring == attention::kGeneral;
   static constexpr Buffering kBuffering = kShape.buffering;
@@ -116,7 +120,7 @@ struct KernelConfig : Results {
   static constexpr int kWarpColumns = kDecodes && !kPools ? kColumns : kColumns / kWarpsN;
   static constexpr int kWarpResult = kPools ? kResult : kResult / kWarpsN;
   static constexpr bool kMakesDbias = kGeneral && !kForward && !kOfKeys;
-  static constexpr bool kTakesPages = kDecodes || (kGeneral && kForward);
+  static constexpr bool kTakesPages = kDecodes || (kGeneral && kForward && !kJvp);
   static constexpr bool kValuesInKeys = std::is_same_v<Results, Mla>;
   static constexpr attention::AccumOrder kAccumOrder = attention::AccumOrder::kByValue;
   static_assert(!kGeneral || (kMTiles == 1 && kWarpsN == 1));
@@ -124,7 +128,7 @@ struct KernelConfig : Results {
 
   using Bias = std::conditional_t<kAddsDq, attention::NoBias, BiasFor<T, kSide, kColumns>>;
   using Terms = attention::PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
-  using Policy = std::conditional_t<kForward, attention::WithDescales<Terms>, Terms>;
+  using Policy = std::conditional_t<kForward && !kJvp, attention::WithDescales<Terms>, Terms>;
   using Work = typename Policy::Work;
   using Scheduler = std::conditional_t<kMakesDbias, attention::OrderedTileScheduler<kRows>,
                                        attention::TileScheduler<kSide, kRows>>;

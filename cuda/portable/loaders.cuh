@@ -133,6 +133,7 @@ class Copies {
   }
 
   const typename Config::Params& p_;
+  const typename Config::Job& job_;
 
  private:
   /// Where registers are short, a shuffle stops ptxas from working out each copy's offsets before
@@ -201,7 +202,6 @@ class Copies {
         attention::width_of(p_.problem, part) - first, p_.vectorized.parts[part], read, thread());
   }
 
-  const typename Config::Job& job_;
   int32_t entry_[2] = {};  // as they were loaded: anything more would wait for them
 };
 
@@ -433,9 +433,14 @@ class SlicedLoader : Base {
   int filling_ = 0;
 };
 
+template <class Config>
+class JvpLoader;  // see dense/jvp.cuh
+
 /// `Base` makes the copies.
 template <class Config, class Base = Copies<Config>>
-using LoaderFor = std::conditional_t<Config::kBuffering >= Buffering::kSliced,
-                                     SlicedLoader<Config, Base>, WholeLoader<Config, Base>>;
+using LoaderFor =
+    std::conditional_t<requires { requires Config::kJvp; }, JvpLoader<Config>,
+                       std::conditional_t<Config::kBuffering >= Buffering::kSliced,
+                                          SlicedLoader<Config, Base>, WholeLoader<Config, Base>>>;
 
 }  // namespace anyattn::portable

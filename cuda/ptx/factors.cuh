@@ -25,16 +25,11 @@ ANYATTN_DEVICE void multiply_add(float* c, const Factor<T>& left, const Factor<T
   mma<T>(c + 4, left.words, &right.words[2]);
 }
 
-/// Whether that multiplies float32 as TF32, and so needs these three.
+/// Whether that multiplies float32 as TF32, and so needs these two.
 inline constexpr bool kMultipliesAsTf32 = true;
 
-ANYATTN_DEVICE Factor<float> rounded(Factor<float> x) {
-#pragma unroll
-  for (uint32_t& word : x.words) word = round_to_tf32(word);
-  return x;
-}
-
-/// A product cuts a factor's last 13 bits off. After this it about rounds them, at less cost.
+/// A product cuts a factor's last 13 bits off. After this it about rounds them, for one
+/// instruction where cvt.rna takes three.
 ANYATTN_DEVICE Factor<float> nudged(Factor<float> x) {
 #pragma unroll
   for (uint32_t& word : x.words) word = __float_as_uint(__uint_as_float(word) * (1 + 0x1.7p-12F));
@@ -128,5 +123,11 @@ class DownColumns {
  private:
   typename Tile::Cursor cursor_;
 };
+
+/// For a product that takes all the factors of `kWidth` columns.
+template <int kWidth, class Source>
+ANYATTN_DEVICE auto right_factor(const Source& source, int step, int index) {
+  return source(step, index);
+}
 
 }  // namespace anyattn::ptx

@@ -31,9 +31,20 @@ ANYATTN_DEVICE void admit_next_kernel() {
 #endif
 }
 
-/// Keeps ptxas from dropping loads that are only meant to fill a cache.
+/// A word, which only grows, by which one CTA tells another that its earlier writes can be seen.
+ANYATTN_DEVICE void raise_release(uint32_t* word, uint32_t value) {
+  asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+ANYATTN_DEVICE uint32_t load_acquire(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+/// Keeps ptxas from dropping loads that are only meant to fill a cache. With a sleep in place of
+/// the profiler's event, it would take all the code that follows for divergent.
 ANYATTN_DEVICE void pretend_to_use(uint32_t loaded) {
-  if (loaded == 0x5eed5eed) __nanosleep(0);
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x5eed5eed; @p pmevent 0; }" ::"r"(loaded));
 }
 
 /// Has a warp fetch all of a kernel's argument at once. Otherwise each first use of a part of it

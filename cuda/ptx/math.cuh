@@ -66,12 +66,6 @@ ANYATTN_DEVICE void add_to_global(float* to, float first, float second) {
 #endif
 }
 
-/// The nearest TF32, but for the last 13 bits, which tensor cores ignore.
-ANYATTN_DEVICE uint32_t round_to_tf32(uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
-}
-
 /// Rounds two floats to T, into one register.
 template <class T>
 ANYATTN_DEVICE uint32_t pack(float low, float high) {

@@ -41,6 +41,12 @@ ANYATTN_DEVICE void tma_store(const CUtensorMap& tensor, const int32_t (&at)[kAx
   cuda::ptx::cp_async_bulk_commit_group();
 }
 
+/// The same for a run of memory.
+ANYATTN_DEVICE void tma_store(void* to, const void* from, uint32_t bytes) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, to, from, bytes);
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
 /// Starts adding `bytes` of floats to global memory, atomically. It counts as a store.
 ANYATTN_DEVICE void tma_add_floats(void* to, const void* from, uint32_t bytes) {
   asm volatile(
@@ -60,6 +66,9 @@ ANYATTN_DEVICE void wait_for_tma_stores() {
 ANYATTN_DEVICE void complete_tma_stores() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
 }
+
+/// Orders this thread's ordinary accesses to global memory and its TMA's, either way round.
+ANYATTN_DEVICE void fence_global_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
 
 ANYATTN_DEVICE void prefetch(const CUtensorMap& tensor) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&tensor) : "memory");

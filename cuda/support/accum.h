@@ -12,6 +12,6 @@ void clear_dq_accum(const core::Launch& launch);
 void finish_dq(const core::Launch& launch, attention::AccumOrder order);
 
 /// Writes dbias: the `parts` sums of each head, added up and rounded.
-void finish_dbias(const core::Launch& launch, int64_t parts);
+void finish_dbias(const core::Launch& launch, int64_t parts, attention::AccumOrder order);
 
 }  // namespace anyattn::support

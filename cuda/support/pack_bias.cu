@@ -13,6 +13,12 @@ namespace {
 
 using attention::BiasLayout;
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kPatchesAtOnce = 2;
+#else
+[[maybe_unused]] constexpr int kPatchesAtOnce = 1;  // two would spill
+#endif
+
 /// A warp takes 16 rows of a mask block. Adjacent warps take its heads, which are often adjacent in
 /// memory, and a Chunk's token counts all of a head's patches.
 template <class Given, class Packed>
@@ -30,7 +36,7 @@ struct PackBias {
                    first = index % mask_blocks * kMaskBlock;
     const Given* from = bias.row_of<const Given>(at.batch, row + tile::row_of(0), at.head);
     uint4* to = reinterpret_cast<uint4*>(packed.row_of<Packed>(at.batch, 0, at.head));
-#pragma unroll 2
+#pragma unroll kPatchesAtOnce
     for (uint32_t column = first; column < first + kMaskBlock; column += kPatch)
       write(to + layout.place(row, column) + ptx::lane_index(), read(from, row, column).values);
   }

@@ -63,11 +63,19 @@ void launch_backward(const core::Launch& launch) {
 /// Completes a forward kernel's row of the table.
 template <class Config>
 constexpr core::Kernel forward_row(core::Kernel row) {
-  constexpr bool kGeneral = Config::Policy::kGeneral;
+  constexpr core::DenseTraits kTraits{Config::Policy::kMasked, Config::Policy::kGeneral};
   row.family = &core::kDense;
-  row.offers = core::dense_offers(kGeneral) | (Config::kTakesPages ? core::kPaged : 0);
-  row.traits = &core::kConstant<core::DenseTraits{.general = kGeneral}>;
+  row.offers = core::dense_offers(kTraits) | (Config::kTakesPages ? core::kPaged : 0);
+  row.traits = &core::kConstant<kTraits>;
   row.launch = launch_forward<Config>;
+  return row;
+}
+
+/// The same in forward mode, which always has the general policy.
+template <class Config>
+constexpr core::Kernel jvp_row(core::Kernel row) {
+  row = forward_row<Config>(row);
+  row.pass = core::Pass::kJvp;
   return row;
 }
 
@@ -77,11 +85,11 @@ template <class First, class... Others>
 constexpr core::Kernel backward_row(core::Kernel row) {
   using Last = std::tuple_element_t<sizeof...(Others), std::tuple<First, Others...>>;
   static_assert(((Others::kRows == Last::kRows) && ...));
-  constexpr bool kGeneral = First::Policy::kGeneral, kFused = First::kAddsDq;
-  row.family = kFused ? &core::kFusedBackward : &core::kDense;
-  row.offers =
-      kFused ? core::fused_backward_offers(kGeneral, row.loading) : core::dense_offers(kGeneral);
-  row.traits = &core::kConstant<core::DenseTraits{.general = kGeneral, .adds_dq = kFused}>;
+  constexpr core::DenseTraits kTraits{First::Policy::kMasked, First::Policy::kGeneral,
+                                      First::kAddsDq, requires { requires First::kOrdersDq; }};
+  row.family = kTraits.adds_dq ? &core::kFusedBackward : &core::kDense;
+  row.offers = kTraits.adds_dq ? core::fused_backward_offers(kTraits) : core::dense_offers(kTraits);
+  row.traits = &core::kConstant<kTraits>;
   row.launch = launch_backward<First, Others...>;
   row.pass = core::Pass::kBackward;
   row.key_tile = {Last::kColumns, Last::kRows};

@@ -17,7 +17,8 @@ constexpr int kClasses = 33;  // of length: one for each count of leading zeros
 __global__ void __launch_bounds__(kListingThreads)
     list_tiles(const __grid_constant__ core::Problem p, core::Side side, int rows,
                uint32_t capacity, core::SchedulerHeader* header) {
-  __shared__ unsigned long long cursors[kClasses];
+  __shared__ uint32_t cursors[kClasses];  // in 64 bits, each addition would be a contended loop
+  __shared__ bool overflows;
   const auto for_each_sequence = [&](auto visit) {
     const core::Side other =
         side == core::Side::kQueries ? core::Side::kKeys : core::Side::kQueries;
@@ -29,20 +30,23 @@ __global__ void __launch_bounds__(kListingThreads)
   };
 
   if (threadIdx.x < kClasses) cursors[threadIdx.x] = 0;
+  if (threadIdx.x == 0) overflows = false;
   __syncthreads();
-  for_each_sequence(
-      [](uint32_t, int tiles, unsigned long long& cursor) { atomicAdd(&cursor, tiles); });
+  for_each_sequence([&](uint32_t, uint32_t tiles, uint32_t& cursor) {
+    if (atomicAdd(&cursor, tiles) > UINT32_MAX - tiles) overflows = true;
+  });
   __syncthreads();
   if (threadIdx.x == 0) {
-    unsigned long long total = 0;
-    for (unsigned long long& cursor : cursors) total += cursor, cursor = total - cursor;
+    uint64_t total = 0;
+    for (uint32_t& cursor : cursors) total += cursor, cursor = total - cursor;
+    if (overflows || total > UINT32_MAX) total = 0;
     *header = {0, static_cast<uint32_t>(total < capacity ? total : capacity)};
   }
   __syncthreads();
   auto* table = reinterpret_cast<core::TileListEntry*>(header + 1);
-  for_each_sequence([&](uint32_t sequence, int tiles, unsigned long long& cursor) {
-    const unsigned long long first = atomicAdd(&cursor, tiles);
-    for (unsigned long long i = first; i < first + tiles && i < capacity; ++i) {
+  for_each_sequence([&](uint32_t sequence, uint32_t tiles, uint32_t& cursor) {
+    const uint64_t first = atomicAdd(&cursor, tiles);
+    for (uint64_t i = first; i < first + tiles && i < capacity; ++i) {
       table[i] = {sequence, static_cast<uint32_t>(first)};
     }
   });

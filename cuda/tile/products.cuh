@@ -51,24 +51,32 @@ struct Multiplier {
   ANYATTN_DEVICE void add(Accumulator<kColumns> (&c)[kMTiles], const Left& left, const Right& right,
                           int column = 0) const {
     if constexpr (!std::is_same_v<T, float>) {
-      for_each_pair<kInner, kWidth, kMTiles>(left, right, [&](int i, int at, auto a, auto b) {
-        multiply_add(c[i].from(column + at), a, b);
-      });
+      add_rounded<kInner, kWidth>(c, left, right, column);
     } else if constexpr (!isa::kMultipliesAsTf32) {
       add_apart<kInner, kWidth>(c, column, left, right);
     } else if (tf32) {
-      for_each_pair<kInner, kWidth, kMTiles>(left, right, [&](int i, int at, auto a, auto b) {
-        multiply_add(c[i].from(column + at), rounded(a), rounded(b));
-      });
+      add_rounded<kInner, kWidth>(c, left, right, column);
     } else {
       add_apart<kInner, kWidth>(c, column, left, right);
     }
   }
 
+  /// The same, with float32 always rounded to TF32.
+  template <int kInner, int kWidth, int kColumns, int kMTiles, class Left, class Right>
+  ANYATTN_DEVICE static void add_rounded(Accumulator<kColumns> (&c)[kMTiles], const Left& left,
+                                         const Right& right, int column = 0) {
+    for_each_pair<kInner, kWidth, kMTiles>(left, right, 0, [&](int i, int at, auto a, auto b) {
+      if constexpr (std::is_same_v<T, float>) a = nudged(a), b = nudged(b);
+      multiply_add(c[i].from(column + at), a, b);
+    });
+  }
+
  private:
-  /// Calls use(i, column, a, b) for the factors of each accumulator's each 16 columns.
+  /// Calls use(i, column, a, b) for the factors of each accumulator's each 16 columns, from the
+  /// right one's `first` on.
   template <int kInner, int kWidth, int kMTiles, class Left, class Right, class Use>
-  ANYATTN_DEVICE static void for_each_pair(const Left& left, const Right& right, Use use) {
+  ANYATTN_DEVICE static void for_each_pair(const Left& left, const Right& right, int first,
+                                           Use use) {
 #pragma unroll
     for (int step = 0; step < kInner / kDepth<T>; ++step) {
       Factor<T> lefts[kMTiles];
@@ -76,7 +84,7 @@ struct Multiplier {
       for (int i = 0; i < kMTiles; ++i) lefts[i] = left(step, i);
 #pragma unroll
       for (int j = 0; j < kWidth / 16; ++j) {
-        const auto shared = right(step, j);
+        const auto shared = isa::right_factor<kWidth>(right, step, first / 16 + j);
 #pragma unroll
         for (int i = 0; i < kMTiles; ++i) use(i, 16 * j, lefts[i], shared);
       }
@@ -95,17 +103,17 @@ struct Multiplier {
 #pragma unroll
     for (int first = 0; first < kWidth; first += kAtOnce) {
       Accumulator<kAtOnce> large[kMTiles] = {}, small[kMTiles] = {};
-      const auto later = [&](int step, int j) { return right(step, first / 16 + j); };
-      for_each_pair<kInner, kAtOnce, kMTiles>(left, later, [&](int i, int at, auto a, auto b) {
-        if constexpr (isa::kMultipliesAsTf32) {
-          const auto most = nudged(a);
-          multiply_add(small[i].from(at), remainder(a, most), b);
-          multiply_add(large[i].from(at), most, b);
-          multiply_add(small[i].from(at), most, remainder(b, b));
-        } else {
-          multiply_add(large[i].from(at), a, b);
-        }
-      });
+      for_each_pair<kInner, kAtOnce, kMTiles>(
+          left, right, first, [&](int i, int at, auto a, auto b) {
+            if constexpr (isa::kMultipliesAsTf32) {
+              const auto most = nudged(a);
+              multiply_add(small[i].from(at), remainder(a, most), b);
+              multiply_add(large[i].from(at), most, b);
+              multiply_add(small[i].from(at), most, remainder(b, b));
+            } else {
+              multiply_add(large[i].from(at), a, b);
+            }
+          });
 #pragma unroll
       for (int i = 0; i < kMTiles; ++i)
         large[i].add(small[i], 0), c[i].add(large[i], column + first);

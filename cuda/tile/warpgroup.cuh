@@ -69,13 +69,15 @@ ANYATTN_DEVICE void start_times_transposed(Accumulator<kColumns>& c, const Left&
   ptx::wgmma_commit();
 }
 
-/// Starts c += a b, as `kParts` products that each take some of a's columns.
-template <int kParts = 1, class T, int kColumns, int kInner>
+/// Starts c += a b, as `kParts` products that each take some of a's columns. If it `kFollows`
+/// another product into c, that need not have finished.
+template <int kParts = 1, bool kFollows = false, class T, int kColumns, int kInner>
 ANYATTN_DEVICE void start_add_times(Accumulator<kColumns>& c, Fragment<T, kInner>& a,
                                     const SharedTile<T, kInner, kColumns>& b) {
   static_assert(kInner / 16 % kParts == 0);
   const auto right = b.descriptors();
-  pin(c), pin(a);
+  if (!kFollows) pin(c);
+  pin(a);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {

@@ -2,7 +2,14 @@
 
 from . import _hip  # noqa: F401  # isort: skip
 from . import compat, distributed
-from ._api import Gradients, attention, attention_backward, explain, triangle_attention
+from ._api import (
+    Gradients,
+    attention,
+    attention_backward,
+    attention_jvp,
+    explain,
+    triangle_attention,
+)
 from ._core import Plan, UnsupportedError
 from ._frameworks import register_operators
 from ._inference import append_kv, merge
@@ -19,6 +26,7 @@ __all__ = [
     "append_kv",
     "attention",
     "attention_backward",
+    "attention_jvp",
     "build_info",
     "compat",
     "distributed",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 from . import _frameworks, _options, _values
 from ._core import Plan
-from ._frameworks.base import Call, Framework, every_gradient
+from ._frameworks.base import TANGENTS, Call, Framework, every_gradient
 from ._options import Options, Precision
 
 if TYPE_CHECKING:
@@ -173,6 +173,42 @@ def attention_backward(
     framework, settings = _describe(arrays, options)
     results = framework.run(Call(arrays, settings, every_gradient(arrays)))
     return Gradients(*(results.get(f"d{name}") for name in Gradients._fields))
+
+
+@_options.shows_options
+def attention_jvp(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    tangents: Sequence[Any],
+    return_lse: bool = False,
+    out_dtype: Any = None,
+    **options: Unpack[Options],
+) -> tuple[Any, Any]:
+    """Compute `attention(q, k, v, **options)` and its tangent: forward mode, in linear memory.
+
+    `tangents` is `(tq, tk, tv)`, each with its input's shape and type, or None for zeros. With
+    `v_dim`, tv is None. Dropout needs a seed. `page_table`, `draft_mask`, `indices` and float8 are
+    refused.
+
+    Returns:
+        `(out, tout)`, or with `return_lse` `((out, lse), (tout, tlse))`.
+    """
+    if not isinstance(tangents, (tuple, list)) or len(tangents) != len(TANGENTS):
+        raise TypeError("attention: tangents must be (tq, tk, tv), each an array or None.")
+    return_lse = _values.flag("return_lse", return_lse)
+    framework, call = _describe_forward(q, k, v, True, False, None, out_dtype, options)
+    if call.drops and options.get("seed") is None:
+        raise ValueError("attention: dropout needs a seed here, which out and its tangent share.")
+    given = {n: x for n, x in zip(TANGENTS, tangents, strict=True) if x is not None}
+    arrays = call.arrays | (given or {"tq": q * 0})
+    _frameworks.require_same(framework, arrays)
+    primal = framework.run(call)
+    tangent = framework.run(Call(arrays | primal, call.settings, ("tout", "tlse")))
+    if not return_lse:
+        return primal["out"], tangent["tout"]
+    return (primal["out"], primal["lse"]), (tangent["tout"], tangent["tlse"])
 
 
 @overload

@@ -1,7 +1,7 @@
 # The fuzzer needs Clang, and the kernels' real tables need this build's compilers. So Clang compiles
 # the core again, and takes the rest of the library's objects as they are.
 
-find_program(ANYATTN_CLANG NAMES clang++-19 clang++)
+find_program(ANYATTN_CLANG NAMES clang++-22 clang++)
 if(NOT ANYATTN_CLANG)
   return()
 endif()

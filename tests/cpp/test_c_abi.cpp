@@ -71,6 +71,13 @@ FIELD(9, In, dk); FIELD(10, In, dv); FIELD(11, In, dbias); FIELD(12, In, dsinks)
 FIELD(13, const AnyattnOptions*, options);
 }
 
+namespace jvp {
+using S = AnyattnJvp;
+FIELD(0, size_t, struct_size); FIELD(1, In, q); FIELD(2, In, k); FIELD(3, In, v); FIELD(4, In, out);
+FIELD(5, In, lse); FIELD(6, In, tq); FIELD(7, In, tk); FIELD(8, In, tv); FIELD(9, In, tout);
+FIELD(10, In, tlse); FIELD(11, const AnyattnOptions*, options);
+}
+
 namespace plan_info {
 using S = AnyattnPlanInfo;
 FIELD(0, size_t, struct_size); FIELD(1, Text, kernel); FIELD(2, Text, target);
@@ -140,6 +147,9 @@ static_assert(
     is<int32_t(const AnyattnPlan*, const AnyattnForward*, const AnyattnContext*)>(anyattn_run));
 static_assert(is<int32_t(const AnyattnPlan*, const AnyattnBackward*, const AnyattnContext*)>(
     anyattn_run_backward));
+static_assert(is<int32_t(const AnyattnJvp*, Text, AnyattnPlan**)>(anyattn_plan_jvp));
+static_assert(
+    is<int32_t(const AnyattnPlan*, const AnyattnJvp*, const AnyattnContext*)>(anyattn_run_jvp));
 static_assert(is<void(AnyattnPlan*)>(anyattn_plan_destroy));
 static_assert(is<int32_t(const AnyattnPlan*, size_t*)>(anyattn_plan_workspace_bytes));
 static_assert(is<int32_t(const AnyattnPlan*, AnyattnPlanInfo*)>(anyattn_plan_info));

@@ -63,7 +63,7 @@ struct Call {
   std::vector<std::byte> workspace;
 };
 
-void both_passes_run() {
+void every_pass_runs() {
   Call call;
   ok(anyattn_plan(&call.forward, nullptr, &call.plan));
   AnyattnContext context = call.context();
@@ -87,6 +87,24 @@ void both_passes_run() {
   context = call.context();
   ok(anyattn_run_backward(call.plan, &backward, &context));
   check(is_all(dv, 3));  // 10 rows, each with a weight of 0.1 and a dout of 3
+
+  Array tout({5, 2, 6}), tlse({2, 5});
+  tout.allocate(NAN), tlse.allocate(NAN);
+  const AnyattnJvp jvp{.struct_size = sizeof jvp,
+                       .q = &call.q.tensor,
+                       .k = &call.k.tensor,
+                       .v = &call.v.tensor,
+                       .out = &call.out.tensor,
+                       .lse = &call.lse.tensor,
+                       .tq = &call.q.tensor,
+                       .tv = &call.v.tensor,
+                       .tout = &tout.tensor,
+                       .tlse = &tlse.tensor};
+  anyattn_plan_destroy(call.plan);
+  ok(anyattn_plan_jvp(&jvp, nullptr, &call.plan));
+  context = call.context();
+  ok(anyattn_run_jvp(call.plan, &jvp, &context));
+  check(is_all(tout, 3) && is_all(tlse, 2));  // every score grows by 2, and every value by 3
 }
 
 void a_plan_says_what_the_cpp_one_does() {
@@ -253,7 +271,7 @@ void each_thread_has_its_own_last_error() {
 
 int main() {
   using namespace anyattn::testing;
-  return run_all({both_passes_run, a_plan_says_what_the_cpp_one_does, outputs_are_described,
+  return run_all({every_pass_runs, a_plan_says_what_the_cpp_one_does, outputs_are_described,
                   keys_are_appended, parts_merge, the_build_and_the_devices_are_described,
                   failures_are_statuses, null_pointers_are_named,
                   each_thread_has_its_own_last_error});

@@ -13,7 +13,7 @@ using core::Decision;
 
 constexpr core::Kernel row(core::Target target, int dim, int queries, int64_t shared_kib) {
   return {.family = &core::kDense,
-          .offers = core::kDensePlainOffers,
+          .offers = core::dense_offers({}),
           .target = target,
           .dtype = core::DType::kBFloat16,
           .loading = core::Loading::kTensorMaps,

@@ -42,6 +42,7 @@ static_assert(kStartsWith<Forward, In, In, In, In, In, Options, In>);
 static_assert(std::is_same_v<Descale, std::variant<std::monostate, double, In>>);
 static_assert(kStartsWith<Forward, In, In, In, In, In, Options>);
 static_assert(kStartsWith<Backward, In, In, In, In, In, In, In, In, In, In, Options, In, In>);
+static_assert(kStartsWith<Jvp, In, In, In, In, In, In, In, In, In, In, Options>);
 static_assert(kStartsWith<Context, void*, void*, int, std::function<bool()>>);
 static_assert(kStartsWith<Layout, DLDataType, Sizes, Sizes> && kStartsWith<Tile, int, int>);
 static_assert(kStartsWith<OutputLayouts, Layout, Layout>);
@@ -70,6 +71,7 @@ static_assert(requires {
   Forward{.q{}, .k{}, .v{}, .out{}, .lse{}, .options{}};
   Backward{.dout{}, .q{}, .k{}, .v{}, .out{}, .lse{}, .dlse{}, .dq{}, .dk{}, .dv{}, .options{},
            .dbias{}, .dsinks{}};
+  Jvp{.q{}, .k{}, .v{}, .out{}, .lse{}, .tq{}, .tk{}, .tv{}, .tout{}, .tlse{}, .options{}};
   Context{.stream{}, .workspace{}, .threads{}, .cancel{}};
   Layout{.dtype{}, .shape{}, .strides{}};
   OutputLayouts{.out{}, .lse{}};
@@ -86,7 +88,7 @@ static_assert(requires {
   Precision::kFloat32 != Precision::kTf32;
 });
 
-static_assert(requires(const Forward forward, const Backward backward, const Append append,
+static_assert(requires(const Forward forward, const Backward backward, const Jvp jvp, const Append append,
                        const Merge parts, const Plan planned, const Context context) {
   { output_layouts(forward) } -> std::same_as<OutputLayouts>;
   { output_layouts(backward) } -> std::same_as<GradientLayouts>;
@@ -96,6 +98,7 @@ static_assert(requires(const Forward forward, const Backward backward, const App
   plan(forward, "sm90"), plan(backward, "sm90");
   run(planned, forward), run(planned, forward, context);
   run(planned, backward), run(planned, backward, context);
+  output_layouts(jvp), plan(jvp, "sm90"), run(planned, jvp, context);
   validate(append), append_kv(append), append_kv(append, context);
   merge(parts), merge(parts, context);
   { workspace_bytes(parts) } -> std::same_as<size_t>;

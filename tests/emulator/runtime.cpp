@@ -13,7 +13,8 @@ constexpr size_t kSharedBytes = 65536;
 constexpr int kGfx90a = 1;
 constexpr hipDeviceProp_t kDevices[] = {
     {"an emulated MI300X", "gfx942:sramecc+:xnack-", kSharedBytes, 304, 4 << 20},
-    {"an emulated MI250X", "gfx90a:sramecc+:xnack-", kSharedBytes, 110, 8 << 20}};
+    {"an emulated MI250X", "gfx90a:sramecc+:xnack-", kSharedBytes, 110, 8 << 20},
+    {"an emulated MI355X", "gfx950:sramecc+:xnack-", 160 << 10, 256, 4 << 20}};
 constexpr int kCount = std::size(kDevices);
 
 thread_local int current = 0;

@@ -41,6 +41,7 @@ struct Plan::State {
 
 OutputLayouts output_layouts(const Forward& call) { return core::output_layouts(call); }
 GradientLayouts output_layouts(const Backward& call) { return core::output_layouts(call); }
+OutputLayouts output_layouts(const Jvp& call) { return core::output_layouts(call); }
 
 Plan plan(const Forward& call, std::string_view target) {
   return Plan::State::make(core::validate(call), target);
@@ -48,11 +49,17 @@ Plan plan(const Forward& call, std::string_view target) {
 Plan plan(const Backward& call, std::string_view target) {
   return Plan::State::make(core::validate(call), target);
 }
+Plan plan(const Jvp& call, std::string_view target) {
+  return Plan::State::make(core::validate(call), target);
+}
 
 void run(const Plan& plan, const Forward& call, const Context& context) {
   plan.state_->run(core::validate(call), context);
 }
 void run(const Plan& plan, const Backward& call, const Context& context) {
+  plan.state_->run(core::validate(call), context);
+}
+void run(const Plan& plan, const Jvp& call, const Context& context) {
   plan.state_->run(core::validate(call), context);
 }
 

@@ -53,7 +53,7 @@ int thread_count(const Kernel& kernel, const Problem& p, const Device& device) {
   const double rows = static_cast<double>(heads) * std::max(p.queries, 8);
   const double flops =
       2 * rows * (keys_of_a_query(p) + 1) * (static_cast<double>(p.dim) + p.value_dim);
-  const int64_t tiles = p.pass == Pass::kForward ? tile_count(p, kernel, true) : device.processors;
+  const int64_t tiles = p.pass != Pass::kBackward ? tile_count(p, kernel, true) : device.processors;
   const auto most = static_cast<double>(std::min<int64_t>(tiles, device.processors));
   return static_cast<int>(std::max(1.0, std::min(most, flops / kFlopsPerThread)));
 }

@@ -21,6 +21,8 @@ constexpr int32_t kShortestRun = 8;
 
 bool adds_dq(const Kernel& kernel) { return kernel.traits_as<DenseTraits>().adds_dq; }
 
+bool orders_dq(const Kernel& kernel) { return kernel.traits_as<DenseTraits>().orders_dq; }
+
 bool maps_pages(const Problem& p, const Kernel& kernel) {
   return p.page_table.present && kernel.loading == Loading::kTensorMaps;
 }
@@ -29,7 +31,7 @@ bool pages_are_aligned(const Problem& p) {
   return p.k.fits_tensor_map(p.dim) && p.v.fits_tensor_map(p.value_dim);
 }
 
-/// For TMA, a block of keys must be cut into equal runs that each lie in one page. The general
+/// For TMA, a block of keys must be cut into equal runs that each lie in one page. The masked
 /// policy starts its blocks on multiples of their size, and the plain one at the first key that is
 /// seen.
 Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*device*/) {
@@ -41,7 +43,7 @@ Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*d
   if (!pages_are_aligned(p))
     return {"it takes only pages whose rows are dense and aligned to {} bytes", {kRowAlignment}};
   const bool from_the_start = p.window.left == WindowBounds::kUnlimited && !p.kv_starts.present;
-  if (!from_the_start && !kernel.traits_as<DenseTraits>().general)
+  if (!from_the_start && !kernel.traits_as<DenseTraits>().masked)
     return {"with page_table it takes neither a window's left bound nor kv_starts"};
   return {};
 }
@@ -53,7 +55,7 @@ void check_addresses(const Problem& p, const Kernel& kernel) {
 
 /// Whether splits may add into the same sums, in an order that varies.
 bool splits_share_sums(const Kernel& kernel, const Problem& p) {
-  return adds_dq(kernel) && p.group_size() > 1;
+  return adds_dq(kernel) && !p.deterministic && p.group_size() > 1;
 }
 
 /// The float32 copies of dk and dv that fit beside the rest of the workspace.
@@ -98,6 +100,30 @@ int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t ti
   return std::max(filling, ceil_div<int64_t>(p.group_size(), heads));
 }
 
+/// Where few keys meet many queries, and the splits of the heads leave the GPU idle, each of those
+/// is split along its tokens.
+int64_t choose_token_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
+                            int64_t splits, const Device& device) {
+  const Problem& p = workload.problem;
+  const int64_t at_once = resident_workers(device, kernel), workers = tiles * splits;
+  const int64_t queries = mean_tokens(p, Side::kQueries);
+  const bool has_few_keys = queries >= 4 * mean_tokens(p, Side::kKeys);
+  const bool is_seen_by_most = p.window.left == WindowBounds::kUnlimited && p.chunk == 0;
+  if (workers == 0 || workers >= 2 * at_once || !has_few_keys || !is_seen_by_most) return 1;
+  const int64_t most = std::min(
+      {queries / kQueriesPerSplit, ceil_div(3 * at_once, workers),
+       splits_share_sums(kernel, p) ? queries : affordable_splits(workload, kernel) / splits});
+  // Each wave also has a start and an end.
+  const auto time_with = [&](int64_t count) {
+    return ceil_div(workers * count, at_once) * (queries / count + kQueriesPerSplit / 2);
+  };
+  int64_t best = 1;
+  for (int64_t count = 2; count <= most; ++count) {
+    if (time_with(count) < time_with(best)) best = count;
+  }
+  return best;
+}
+
 /// Tiles add to a broadcast dbias in any order, unless the call is deterministic. Then all those
 /// that add to the same rows go to one CTA. If that leaves too few chains of tiles to fill the GPU
 /// they are cut up, at the price of a float32 sum for each part. Returns the number of chains.
@@ -135,7 +161,12 @@ Grid order_tiles(const Workload& workload, const Kernel& kernel, Side side, cons
   const Batch owners = of_queries ? p.owners(side) : most_key_owners(p);
   const int64_t per_head = tiles_per_head(p, side, owners, tile_rows(kernel, side));
   int64_t tiles = per_head * (of_queries ? p.heads : p.kv_heads);
-  if (!of_queries) order.splits = choose_splits(workload, kernel, tiles, device);
+  int64_t head_splits = 1;
+  if (!of_queries) {
+    head_splits = choose_splits(workload, kernel, tiles, device);
+    order.token_splits = choose_token_splits(workload, kernel, tiles, head_splits, device);
+    order.splits = head_splits * order.token_splits;
+  }
   order.parts = splits_share_sums(kernel, p) ? 1 : order.splits;
   tiles *= order.splits;
   if (of_queries && p.dbias.present) {
@@ -147,14 +178,19 @@ Grid order_tiles(const Workload& workload, const Kernel& kernel, Side side, cons
   Grid grid = grid_for(tiles, kernel, side, device);
   if (p.varlen(side)) grid.dynamic = true, grid.table_entries = per_head;
 
-  if (!p.sees_everything()) {
+  if (own.orders_dq) grid.dynamic = true;
+
+  // Tiles that wait for each other must not be neighbours.
+  if (!p.sees_everything() || own.orders_dq) {
     // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
     // through as well, so the columns get a third of it.
     const int64_t column_bytes = size_of(kernel.dtype_of(&Problem::k)) * p.dim +
                                  size_of(kernel.dtype) * p.value_dim +
                                  (adds_dq(kernel) ? size_of(DType::kFloat32) * p.dim : 0);
-    const int64_t heads_read = of_queries ? 1 : ceil_div(p.group_size(), order.splits);
+    const int64_t heads_read = of_queries ? 1 : ceil_div(p.group_size(), head_splits);
     order.cached_columns = std::max<int64_t>(device.cache_bytes / 3 / column_bytes / heads_read, 1);
+    // A causal tile's later queries are few, and more heads between neighbours shorten their waits.
+    if (own.orders_dq && !p.sees_everything()) order.cached_columns *= 2;
   }
   return grid;
 }
@@ -164,8 +200,13 @@ void stage_scratch(const Workload& workload, const Kernel& kernel, DenseSchedule
                    Workspace& workspace) {
   stage_lse_delta(workload, workspace);
   if (adds_dq(kernel)) {
-    stage_query_rows(workload, "dq_accum", &Problem::dq_accum,
-                     Problem::in_whole_fragments(workload.problem.q_extents()), workspace);
+    Extents sums = workload.problem.dq_accum_extents();
+    stage_query_rows(workload, "dq_accum", &Problem::dq_accum, sums, workspace);
+    if (orders_dq(kernel)) {
+      sums.token /= Problem::kAccumRows, sums.column = 2;
+      stage_query_rows(workload, "dq_turns", &Problem::dq_turns, sums, workspace);
+      workspace.stagings.back().role = Staging::Role::kZeroed;
+    }
   }
   stage_masks(workload, true, workspace);
   if (keys.splits == 1) return;
@@ -199,7 +240,7 @@ double dense_cost(const Problem& p, const Kernel& kernel, const Device& device) 
 Schedule plan_dense(const Workload& workload, const Kernel& kernel, const Device& device,
                     Workspace& workspace) {
   const Problem& p = workload.problem;
-  DenseSchedule own;
+  DenseSchedule own{.orders_dq = orders_dq(kernel)};
   const Grid queries = order_tiles(workload, kernel, Side::kQueries, device, own);
   const Grid keys = p.dk.present || p.dv.present
                         ? order_tiles(workload, kernel, Side::kKeys, device, own)

@@ -1,5 +1,5 @@
 // The dense family: GPU kernels in which a CTA takes one tile of one head of one sequence at a
-// time. These are the forward kernels, and the split backward ones.
+// time. These are the forward kernels, forward mode's, and the split backward ones.
 #pragma once
 
 #include <cstdint>
@@ -10,34 +10,40 @@ namespace anyattn::core {
 
 extern const Family kDense;
 
-/// With plain scores. Float8 inputs are widened as they are copied.
-inline constexpr Features kDensePlainOffers =
-    kCausal | kWindow | kQOffset | kQLengths | kKvLengths | kKvStarts | kVarlenQ | kVarlenK |
-    kSinks | kFloat8Q | kFloat8Kv | kDeterministic | kNumSplits;
-/// With the general score policy. A row that reads a paged cache in place adds kPaged to either.
-inline constexpr Features kDenseGeneralOffers = kDensePlainOffers | kChunk | kKeyRange | kMask |
-                                                kBias | kSoftcap | kAlibi | kDropout | kDescales |
-                                                kReturnMax;
-
-constexpr Features dense_offers(bool general) {
-  return general ? kDenseGeneralOffers : kDensePlainOffers;
-}
+/// A split of a tile's queries starts on a multiple of this, and so on a block of any kernel that
+/// aligns them.
+inline constexpr int32_t kTokenSplitStep = 128;
 
 struct DenseTraits {
-  bool general = false;  ///< Whether it has the general score policy
-  bool adds_dq = false;  ///< See core/families/fused_backward.h
+  bool masked = false;  ///< Whether it has the masked score policy, or the general one
+  bool general = false;
+  bool adds_dq = false;    ///< See core/families/fused_backward.h
+  bool orders_dq = false;  ///< Likewise
 };
+
+/// Float8 inputs are widened as they are copied. A row that reads a paged cache in place adds
+/// kPaged.
+constexpr Features dense_offers(DenseTraits traits) {
+  Features offers = kCausal | kWindow | kQOffset | kQLengths | kKvLengths | kKvStarts | kVarlenQ |
+                    kVarlenK | kSinks | kFloat8Q | kFloat8Kv | kDeterministic | kNumSplits;
+  if (traits.masked) offers |= kChunk | kKeyRange | kMask;
+  if (traits.general) offers |= kBias | kSoftcap | kAlibi | kDropout | kDescales | kReturnMax;
+  return offers;
+}
 
 struct DenseSchedule {
   struct Order {
     /// Heads are interleaved, longest tile first, while their columns add up to no more than this,
     /// which L2 can hold. 0 where tiles have one length.
     int64_t cached_columns = 0;
-    /// The tiles into which the query heads that read a KV head are divided. 1 on the query side.
+    /// The tiles into which all the queries that read a tile of keys are divided. 1 on the query
+    /// side.
     int64_t splits = 1;
     /// The float32 heads of dk and dv that those add into: one each, or one for all. On the query
     /// side, those of dbias.
     int64_t parts = 1;
+    /// So many of the splits have the same query heads, and divide their tokens.
+    int64_t token_splits = 1;
   };
 
   Order queries, keys;
@@ -46,6 +52,8 @@ struct DenseSchedule {
   Extents dbias_terms = kOnce;
   /// Whether the tiles that add to the same part of dbias go to one CTA, one after another.
   bool ordered = false;
+  /// Whether a tile of keys waits for the one before it, to add to dq.
+  bool orders_dq = false;
 
   [[nodiscard]] Order of(Side side) const { return side == Side::kQueries ? queries : keys; }
 };

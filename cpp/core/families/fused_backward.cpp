@@ -1,5 +1,7 @@
 #include "core/families/fused_backward.h"
 
+#include <algorithm>
+
 #include "core/families/tiling.h"
 #include "core/validate/workload.h"
 
@@ -16,30 +18,29 @@ constexpr double kKeysToAddDqInPairs = 256;
 /// Up to this D + Dv, the split method's seven products beat a pair's five.
 constexpr int32_t kNarrowHeads = 320;
 
-/// Whether the first query that sees a key is sure to be at a multiple of kAccumRows in q.
-bool queries_start_aligned(const Problem& p) {
-  if (p.window.right == WindowBounds::kUnlimited) return true;
-  if (p.q_offsets.present || (!p.has_q_offset && p.ragged())) return false;
-  const Span seeing =
-      Band(p.queries, {0, p.keys}, p.has_q_offset ? p.q_offset : p.keys - p.queries, p.window)
-          .transposed()
-          .seen_by_any({0, p.keys});
-  return seeing.begin % Problem::kAccumRows == 0;
+/// Where lengths vary, most scores belong to sequences that are longer than the mean.
+double keys_of_a_query(const Workload& workload) {
+  Problem one = workload.problem;
+  if (!one.varlen(Side::kQueries)) return typical_keys(one);
+  const auto typical = [&](Side side) {
+    return static_cast<int32_t>(
+        std::min(2 * mean_tokens(workload.problem, side), workload.longest(side)));
+  };
+  one.queries = typical(Side::kQueries), one.keys = typical(Side::kKeys);
+  return typical_keys(one);
 }
 
 Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*device*/) {
   const Problem& p = workload.problem;
   if (!p.dq.present || !p.dk.present || !p.dv.present)
     return {"it computes dq, dk and dv together, and not all are asked for"};
+  if (p.dbias.present) return {"it does not compute dbias"};
   if (p.sharers(p.dk) != p.sharers(p.dv)) return {"k and v broadcast differently"};
   const bool in_pairs = kernel.cluster > 1;
   if (in_pairs && p.dim + p.value_dim <= kNarrowHeads)
     return {"it pays where the two head sizes add up to over {}", {kNarrowHeads}};
   const bool by_vectors = kernel.loading == Loading::kVectors;
-  if (!by_vectors && !queries_start_aligned(p))
-    return {"the first query that sees a key may not be at a multiple of {}",
-            {Problem::kAccumRows}};
-  const double keys = typical_keys(p);
+  const double keys = keys_of_a_query(workload);
   const double by_tma = in_pairs ? kKeysToAddDqInPairs : kKeysToAddDq * kernel.max_dim;
   const double least_keys = by_vectors ? kKeysToAddDqByVectors : by_tma;
   if (keys < least_keys) {
@@ -53,8 +54,15 @@ Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*d
   return {};
 }
 
+/// Hopper's rows differ in how many queries a step takes, padding included.
+double cost(const Problem& p, const Kernel& kernel, const Device& device) {
+  if (kernel.loading == Loading::kVectors) return dense_cost(p, kernel, device);
+  const int64_t queries = mean_tokens(p, Side::kQueries);
+  return static_cast<double>(round_up<int64_t>(queries, kernel.tile.queries)) / kernel.speed;
+}
+
 }  // namespace
 
-constinit const Family kFusedBackward{.refuse = refuse, .cost = dense_cost, .plan = plan_dense};
+constinit const Family kFusedBackward{.refuse = refuse, .cost = cost, .plan = plan_dense};
 
 }  // namespace anyattn::core

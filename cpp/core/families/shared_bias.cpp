@@ -40,8 +40,9 @@ Refusal refuse_gradients(const Workload& workload) {
   return {};
 }
 
-Refusal refuse(const Workload& workload, const Kernel& /*kernel*/, const Device& /*device*/) {
+Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*device*/) {
   const Problem& p = workload.problem;
+  if (kernel.dtype == DType::kFloat32 && !p.tf32) return {"it multiplies float32 only as TF32"};
   if (p.batch.product() == 0 || p.heads == 0) return {"the call is empty"};
   const int64_t sharers = p.terms_of(p.bias).batch.product();
   if (sharers < least_sharers(p))
@@ -56,9 +57,10 @@ Refusal refuse(const Workload& workload, const Kernel& /*kernel*/, const Device&
 }
 
 /// q's type, or float32.
-DType packed_bias_dtype(const Problem& p) {
-  // With small heads, unpacking 16 bits costs the forward pass more than reading 32.
-  const bool widens = p.pass == Pass::kForward && std::max(p.dim, p.value_dim) <= 32 &&
+DType packed_bias_dtype(const Problem& p, const Kernel& kernel) {
+  // With small heads, unpacking 16 bits costs Hopper's forward pass more than reading 32.
+  const bool widens = kernel.loading == Loading::kTensorMaps && p.pass == Pass::kForward &&
+                      std::max(p.dim, p.value_dim) <= 32 &&
                       p.terms_of(p.bias).batch.product() >= kSharersToWiden;
   return widens ? DType::kFloat32 : p.readable_bias_dtype();
 }
@@ -84,7 +86,8 @@ Grid order_bias_groups(const Problem& p, const Kernel& kernel, Side side, const 
     return grid_for(tiles * order.parts, kernel, side, device);
   }
   // Each half of the L2 keeps its own copy of what it reads, and q, k and v pass through as well.
-  const int64_t score_bytes = size_of(packed_bias_dtype(p)) + (adds ? size_of(DType::kFloat32) : 0);
+  const int64_t score_bytes =
+      size_of(packed_bias_dtype(p, kernel)) + (adds ? size_of(DType::kFloat32) : 0);
   const int64_t tile_bytes = rows * (of_queries ? p.keys : p.queries) * score_bytes;
   const int64_t most = std::max<int64_t>(device.cache_bytes / 4 / tile_bytes, 1);
   order.cached_tiles = ceil_div(tiles, ceil_div(tiles, most));
@@ -92,13 +95,15 @@ Grid order_bias_groups(const Problem& p, const Kernel& kernel, Side side, const 
 }
 
 /// The bias, and the sums of its gradient, as attention/packed_bias.cuh describes them.
-void stage_bias(const Workload& workload, int64_t parts, Workspace& workspace) {
+void stage_bias(const Workload& workload, const Kernel& kernel, int64_t parts,
+                Workspace& workspace) {
   using Role = Staging::Role;
   const Problem& p = workload.problem;
   const Extents padded{p.batch, round_up<int64_t>(p.queries, Problem::kMaskBlock), p.heads,
                        round_up<int64_t>(p.keys, Problem::kMaskBlock)};
-  workspace.stage({Role::kPacked, "bias", &Problem::packed_bias, packed_bias_dtype(p), padded},
-                  p.bias.strides, workload);
+  workspace.stage(
+      {Role::kPacked, "bias", &Problem::packed_bias, packed_bias_dtype(p, kernel), padded},
+      p.bias.strides, workload);
   if (!p.dbias.present) return;
   const Extents sums = Problem::in_whole_fragments(p.score_extents()), terms{{1, 1}, 1, parts, 1};
   workspace.stage({Role::kZeroed, "dbias", &Problem::dbias_accum, DType::kFloat32, sums, terms},
@@ -115,7 +120,7 @@ Schedule plan(const Workload& workload, const Kernel& kernel, const Device& devi
                         : Grid{};
   stage_lse_delta(workload, workspace);
   stage_masks(workload, false, workspace);
-  stage_bias(workload, own.queries.parts, workspace);
+  stage_bias(workload, kernel, own.queries.parts, workspace);
   return {queries, keys, Opaque(own)};
 }
 

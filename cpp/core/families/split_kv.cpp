@@ -47,10 +47,7 @@ int64_t key_bytes(const Problem& p, const Kernel& kernel) {
 /// The rows of a KV head: a sequence's, or with a varlen q all of theirs.
 int64_t packed_rows(const Problem& p) { return p.queries * p.group_size(); }
 
-int64_t mean_rows(const Problem& p) {
-  const int64_t sequences = p.varlen(Side::kQueries) ? std::max<int64_t>(p.batch.inner, 1) : 1;
-  return ceil_div<int64_t>(p.queries, sequences) * p.group_size();
-}
+int64_t mean_rows(const Problem& p) { return mean_tokens(p, Side::kQueries) * p.group_size(); }
 
 /// The most tiles that a KV head has.
 int64_t packed_tiles(const Problem& p, const Kernel& kernel) {
@@ -69,13 +66,6 @@ bool is_decoding(const Problem& p) {
   if (!p.varlen(Side::kQueries)) return p.queries <= kDecodingQueries;
   // A batch that is varlen on both sides may have one long sequence among many tiny ones.
   return p.queries <= p.batch.inner * (p.varlen(Side::kKeys) ? 1 : kDecodingQueries);
-}
-
-/// The most queries that a sequence is likely to have. A hint too small to be true is ignored.
-int64_t longest_queries(const Workload& workload) {
-  const Problem& p = workload.problem;
-  const int64_t hint = workload.max_seqlen_q;
-  return p.varlen(Side::kQueries) && hint * p.batch.inner >= p.queries ? hint : p.queries;
 }
 
 /// Whether a call may be over in a few times what starting it takes.
@@ -139,6 +129,9 @@ bool pays(const Problem& p, const Kernel& kernel, const Device& device) {
   // The host cannot see the mix. Keys that are as many as the queries, or few, are no cache.
   const bool on_cache =
       paged || (p.varlen(Side::kKeys) ? p.keys >= 2 * int64_t{p.queries} : p.keys >= kOverheadKeys);
+  // Packed documents that fill a tile on average leave GQA packing little padding to save.
+  const bool fills_tiles = mean_tokens(p, Side::kQueries) >= kernel.tile.queries;
+  if (!on_cache && p.varlen(Side::kKeys) && fills_tiles && is_hoppers(kernel)) return false;
   const bool only_prefill = mean_rows(p) >= 8 * int64_t{kernel.tile.queries};
   return (on_cache && !reads_scores(p) && !(only_prefill && pads_heads(p, kernel))) ||
          beats_dense(p, kernel, device);
@@ -178,7 +171,7 @@ bool portable_is_faster(const Workload& workload, const Kernel& hoppers, const D
   if (must_ignore_queries(p) || reads_scores(p)) return false;
   const bool even = p.num_splits > 0 || has_even_tiles(p);
   if (even && packed_rows(p) <= kDecodingRows) return !is_wide(hoppers);
-  const int64_t rows = longest_queries(workload) * p.group_size(),
+  const int64_t rows = workload.longest(Side::kQueries) * p.group_size(),
                 dim = std::max(p.dim, p.value_dim);
   if (dim > 128 || p.k.dtype == DType::kFloat8 || p.num_splits > 0) return false;
   if (rows > kDecodingRows) {  // it reads the keys once for each of its tiles
@@ -217,7 +210,7 @@ double cost(const Problem& p, const Kernel& kernel, const Device& device) {
 
 /// The tiles of the longest sequence, for each KV head.
 int64_t longest_tiles(const Workload& workload, const Kernel& kernel) {
-  return ceil_div<int64_t>(longest_queries(workload) * workload.problem.group_size(),
+  return ceil_div<int64_t>(workload.longest(Side::kQueries) * workload.problem.group_size(),
                            kernel.tile.queries);
 }
 
@@ -259,8 +252,12 @@ int64_t splits_on_host(const Workload& workload, const Kernel& kernel, const Dev
   const auto underfills = [&] { return 8 * wanted * ctas < 7 * enough; };
   if (underfills() && (wanted + 1) * ctas <= at_once) ++wanted;
   // A second CTA hides the wait for the page table, if it has keys enough to pay for its start.
-  if (decodes && p.page_table.present && 2 * wanted * ctas <= at_once && most >= 64 * wanted)
+  if (decodes && p.page_table.present && 2 * wanted * ctas <= at_once && most >= 8 * wanted)
     wanted *= 2;
+  // A CTA's second block is on its way during its first, and costs less than more splits to
+  // combine.
+  if (decodes && p.k.dtype != DType::kFloat8)
+    wanted = std::min(wanted, std::max<int64_t>(most / 2, 8));
   if (wanted > kSplitsAtOnce && 7 * wanted <= 8 * kSplitsAtOnce) wanted = kSplitsAtOnce;
   // In several waves the last one matters, unless the memory is the limit.
   if (!decodes && underfills() && wanted < most) return 0;
@@ -292,7 +289,7 @@ int64_t stream_k_rows(const Workload& workload, const Kernel& kernel, int64_t ct
   };
 
   const int64_t sequences = p.varlen(Side::kQueries) ? p.batch.inner : 1;
-  const int64_t longest = longest_queries(workload), rows = longest * p.group_size();
+  const int64_t longest = workload.longest(Side::kQueries), rows = longest * p.group_size();
   // Many tiles balance with no splits, and the lists spare each CTA from reading their lengths.
   const int64_t most_each = is_wide(kernel) || rows > kDecodingRows ? 3 : 12;
   const int64_t most_tiles =
@@ -364,7 +361,7 @@ Schedule plan(const Workload& workload, const Kernel& kernel, const Device& devi
       .cached_keys = static_cast<int32_t>(device.cache_bytes / 3 / key_bytes(p, kernel)),
       .processors = device.processors,
       .lists_units_early = is_hoppers(kernel),
-      .is_memory_bound = longest_queries(workload) * p.group_size() <= kernel.tile.queries};
+      .is_memory_bound = workload.longest(Side::kQueries) * p.group_size() <= kernel.tile.queries};
   // Only the combine kernel would write a varlen batch's padding.
   const bool even = p.varlen(Side::kQueries)
                         ? own.splits > 1 && p.num_splits == 0

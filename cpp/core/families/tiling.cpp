@@ -22,6 +22,11 @@ int64_t rows_per_head(const Problem& p, bool pack_gqa) {
 
 }  // namespace
 
+int64_t mean_tokens(const Problem& p, Side side) {
+  const int64_t sequences = p.varlen(side) ? std::max<int64_t>(p.batch.inner, 1) : 1;
+  return ceil_div<int64_t>(side == Side::kQueries ? p.queries : p.keys, sequences);
+}
+
 double typical_keys(const Problem& p) {
   const double keys = p.keys, side = std::max(keys - p.queries / 2.0, keys / 2);
   const auto visible = [&](int64_t limit, double unlimited) {

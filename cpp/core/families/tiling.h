@@ -8,6 +8,9 @@
 
 namespace anyattn::core {
 
+/// Of one side of a sequence, rounded up.
+int64_t mean_tokens(const Problem& p, Side side);
+
 /// About how many keys a query sees.
 double typical_keys(const Problem& p);
 

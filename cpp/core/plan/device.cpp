@@ -40,6 +40,7 @@ constexpr std::array kModels = {
     Model{{Platform::kCuda, 121}, "a DGX Spark", 48, 99 * kKiB, 24 * kMiB},
     Model{kGfx90a, "half of an MI250X", 110, 64 * kKiB, 8 * kMiB},
     Model{kGfx942, "an MI300X", 304, 64 * kKiB, 4 * kMiB},
+    Model{amd_target(0x950), "an MI355X", 256, 160 * kKiB, 4 * kMiB},
 };
 
 }  // namespace
@@ -71,7 +72,8 @@ void refuse_device(const Device& device) {
                            name_of(device.target), ".");
   }
   if (device.target.platform == Platform::kRocm)
-    fail<UnsupportedError>(lack, "The AMD kernels are for gfx90a (MI200) and gfx942 (MI300).");
+    fail<UnsupportedError>(
+        lack, "The AMD kernels are for gfx90a (MI200), gfx942 (MI300) and gfx950 (MI350).");
   if (device.target.level < kAmpere.level)
     fail<UnsupportedError>(lack, "The GPU kernels need Ampere (sm80) or later.");
   // A GPU that plans as an older one needs the portable kernels, compiled for itself.

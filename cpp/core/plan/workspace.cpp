@@ -94,6 +94,9 @@ void Workspace::stage_copies(const Workload& workload, const Kernel& kernel) {
     if (!is_in_copy) consider("v", &Problem::v, v_dtype, p.v_extents(), readable);
   }
   consider("dout", &Problem::dout, kernel.dtype, p.out_extents());
+  consider("tq", &Problem::tq, kernel.dtype, p.q_extents());
+  consider("tk", &Problem::tk, kernel.dtype, p.k_extents());
+  consider("tv", &Problem::tv, kernel.dtype, p.v_extents());
   if (kernel.family->packs_bias) return;
   const DType bias_dtype = p.readable_bias_dtype();
   const int64_t vector = kRowAlignment / size_of(bias_dtype);  // it is read in whole ones

@@ -68,6 +68,13 @@ class Band {
     return flipped;
   }
 
+  /// With only those of its columns that lie in `part`.
+  [[nodiscard]] ANYATTN_INLINE Band narrowed(Span part) const {
+    Band narrow = *this;
+    narrow.columns_ = part.within(columns_);
+    return narrow;
+  }
+
   /// The rows that are not padding.
   [[nodiscard]] ANYATTN_INLINE Span rows() const { return rows_; }
 

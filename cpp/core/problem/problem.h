@@ -11,7 +11,7 @@
 
 namespace anyattn::core {
 
-enum class Pass : uint8_t { kForward, kBackward };
+enum class Pass : uint8_t { kForward, kBackward, kJvp };
 
 /// Whose tokens are a kernel's rows: what it holds, and writes a result for, while the other
 /// side's tokens, its columns, stream past. out and dq belong to the queries, dk and dv to the
@@ -79,8 +79,10 @@ struct Problem {
   Operand q, k, v, out, lse;
   Operand row_max;  ///< Like lse
   Operand dout, dlse, dq, dk, dv;
+  Operand tq, tk, tv, tout, tlse;  ///< Tangents
   Operand lse_delta;  ///< Workspace, for a kernel that asks for it: four floats for each query
   Operand dq_accum;   ///< Likewise: dq in float32, while many CTAs add to it
+  Operand dq_turns;   ///< Likewise: whose turn that is. See hopper/backward/dq_writer.cuh.
   Operand q_offsets;  ///< Replaces `q_offset` when present
   Operand q_lengths, kv_lengths, kv_starts;
   Operand cu_seqlens_q, cu_seqlens_k;  ///< Indexed as tokens
@@ -293,6 +295,23 @@ struct Problem {
             round_up<int64_t>(sums.column, kAccumColumns)};
   }
 
+  /// Whether each sequence of a varlen q starts a fragment of `dq_accum`, and shares none.
+  [[nodiscard]] ANYATTN_INLINE bool spaces_dq_accum() const {
+    return varlen(Side::kQueries) && !indices.present;
+  }
+
+  /// The row of `dq_accum` at which a sequence starts. The gap before them all is number -1.
+  [[nodiscard]] ANYATTN_INLINE uint32_t first_accum_row(int64_t sequence,
+                                                        uint32_t first_token) const {
+    return spaces_dq_accum() ? (first_token / kAccumRows + sequence + 1) * kAccumRows : first_token;
+  }
+
+  [[nodiscard]] Extents dq_accum_extents() const {
+    Extents sums = each_query(dim);
+    if (spaces_dq_accum()) sums.token += (batch.inner + kGaps) * kAccumRows;
+    return in_whole_fragments(sums);
+  }
+
   /// The narrowest type in which a GPU's kernel can read the bias.
   [[nodiscard]] DType readable_bias_dtype() const {
     return bias.dtype == computed_as(q.dtype) ? bias.dtype : DType::kFloat32;
@@ -313,7 +332,8 @@ using Member = Operand Problem::*;
 inline constexpr std::array kOperands = {
     &Problem::q, &Problem::k, &Problem::v, &Problem::out, &Problem::lse, &Problem::row_max,
     &Problem::dout, &Problem::dlse, &Problem::dq, &Problem::dk, &Problem::dv,
-    &Problem::lse_delta, &Problem::dq_accum,
+    &Problem::tq, &Problem::tk, &Problem::tv, &Problem::tout, &Problem::tlse,
+    &Problem::lse_delta, &Problem::dq_accum, &Problem::dq_turns,
     &Problem::q_offsets, &Problem::q_lengths, &Problem::kv_lengths, &Problem::kv_starts,
     &Problem::cu_seqlens_q, &Problem::cu_seqlens_k, &Problem::page_table,
     &Problem::bias, &Problem::dbias, &Problem::mask, &Problem::range_starts, &Problem::range_ends,

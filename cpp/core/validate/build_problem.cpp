@@ -37,6 +37,7 @@ class Builder {
     p.scale =
         options.scale.value_or(1 / std::sqrt(p.dim)) * in.q_descales.number * in.k_descales.number;
     workload_.max_seqlen_q = std::min<int64_t>(options.max_seqlen_q.value_or(0), p.queries);
+    workload_.max_seqlen_k = std::min<int64_t>(options.max_seqlen_k.value_or(0), p.keys);
     workload_.sm_margin = options.sm_margin;
     p.v_descale = in.v_descales.number;
     p.has_v_dim = options.v_dim.has_value();
@@ -67,7 +68,7 @@ class Builder {
     if (options.dropout > 0) bind_dropout();
   }
 
-  /// out, or its gradient.
+  /// out, or its gradient or tangent.
   void add_like_out(Member operand, const Tensor& tensor, Access access) {
     require<TypeError>(tensor.dtype() == in_.dtype || tensor.dtype() == DType::kFloat32,
                        tensor.name(), "'s dtype is ", tensor.type_name(),
@@ -76,7 +77,7 @@ class Builder {
     bind_rows(operand, tensor, access);
   }
 
-  /// lse, its gradient, or max.
+  /// lse, its gradient or tangent, or max.
   void add_like_lse(Member operand, const Tensor& tensor, Access access) {
     check_dtype(tensor, in_.lse_dtype());
     check(tensor, in_.lse_shape(), access);
@@ -102,6 +103,24 @@ class Builder {
     add(&Problem::dv, "dv", call.dv, in_.v, &Builder::bind_rows);
     add(&Problem::dbias, "dbias", call.dbias, in_.score_options.bias, &Builder::bind_scores);
     add(&Problem::dsinks, "dsinks", call.dsinks, in_.score_options.sinks, &Builder::bind_heads);
+  }
+
+  void add_tangents(const Jvp& call) {
+    const auto add = [&](Member operand, const char* name, const DLTensor* given,
+                         const Tensor& of) {
+      if (given == nullptr) return;
+      const Tensor tensor(name, given);
+      check_dtype(tensor, in_.dtype);
+      check(tensor, shape_of(of), Access::kRead);
+      bind_rows(operand, tensor, Access::kRead);
+    };
+    add(&Problem::tq, "tq", call.tq, in_.q);
+    add(&Problem::tk, "tk", call.tk, in_.k);
+    if (in_.options.v_dim) {
+      require(call.tv == nullptr, "tv is given, but with v_dim it is the start of tk.");
+      if (call.tk != nullptr) bind_rows(&Problem::tv, {"tk", call.tk}, Access::kRead);
+    }
+    add(&Problem::tv, "tv", call.tv, in_.v);
   }
 
   Workload finish() && {
@@ -229,15 +248,17 @@ class Builder {
   std::vector<Tensor> bound_;
 };
 
-void refuse_inference(const Inputs& in) {
-  require<UnsupportedError>(!in.page_table,
-                            "a call with page_table has no backward pass. To train, gather the "
-                            "pages into k and v first.");
-  require<UnsupportedError>(!in.score_options.draft_mask,
-                            "a call with draft_mask has no backward pass. To train, use mask.");
-  require<UnsupportedError>(in.k.dtype() != DType::kFloat8,
-                            "k is float8, which has no backward pass. To train, cast q, k and v to "
-                            "bfloat16, times their descales.");
+void refuse_inference(const Inputs& in, Pass pass) {
+  const char* derivative = pass == Pass::kJvp ? "forward mode" : "backward pass";
+  require<UnsupportedError>(!in.page_table, "a call with page_table has no ", derivative,
+                            ". To train, gather the pages into k and v first.");
+  require<UnsupportedError>(!in.score_options.draft_mask, "a call with draft_mask has no ",
+                            derivative, ". To train, use mask.");
+  require<UnsupportedError>(in.k.dtype() != DType::kFloat8, "k is float8, which has no ",
+                            derivative,
+                            ". To train, cast q, k and v to bfloat16, times their descales.");
+  require<UnsupportedError>(pass != Pass::kJvp || !in.score_options.indices,
+                            "a call with indices has no forward mode. Use mask, or reverse mode.");
 }
 
 }  // namespace
@@ -250,7 +271,7 @@ OutputLayouts output_layouts(const Forward& call) {
 
 GradientLayouts output_layouts(const Backward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
-  refuse_inference(in);
+  refuse_inference(in, Pass::kBackward);
   const auto like = [&](const Tensor& input) {
     return dense(input.name(), input.dtype().value_or(in.dtype), shape_of(input), &input);
   };
@@ -258,6 +279,14 @@ GradientLayouts output_layouts(const Backward& call) {
   if (in.score_options.bias) layouts.dbias = like(*in.score_options.bias);
   if (in.score_options.sinks) layouts.dsinks = like(*in.score_options.sinks);
   return layouts;
+}
+
+OutputLayouts output_layouts(const Jvp& call) {
+  const Inputs in(call.q, call.k, call.v, call.options);
+  refuse_inference(in, Pass::kJvp);
+  const Tensor out("out", call.out), lse("lse", call.lse);
+  return {dense("tout", out.dtype().value_or(in.dtype), shape_of(out), &out),
+          dense("tlse", in.lse_dtype(), shape_of(lse), &lse)};
 }
 
 Workload validate(const Forward& call) {
@@ -272,7 +301,7 @@ Workload validate(const Forward& call) {
 
 Workload validate(const Backward& call) {
   const Inputs in(call.q, call.k, call.v, call.options);
-  refuse_inference(in);
+  refuse_inference(in, Pass::kBackward);
   Builder builder(in, Pass::kBackward);
   builder.add_like_out(&Problem::dout, {"dout", call.dout}, Access::kRead);
   builder.add_like_out(&Problem::out, {"out", call.out}, Access::kRead);
@@ -280,6 +309,19 @@ Workload validate(const Backward& call) {
   if (call.dlse != nullptr)
     builder.add_like_lse(&Problem::dlse, {"dlse", call.dlse}, Access::kRead);
   builder.add_gradients(call);
+  return std::move(builder).finish();
+}
+
+Workload validate(const Jvp& call) {
+  const Inputs in(call.q, call.k, call.v, call.options);
+  refuse_inference(in, Pass::kJvp);
+  Builder builder(in, Pass::kJvp);
+  builder.add_like_out(&Problem::out, {"out", call.out}, Access::kRead);
+  builder.add_like_lse(&Problem::lse, {"lse", call.lse}, Access::kRead);
+  builder.add_tangents(call);
+  builder.add_like_out(&Problem::tout, {"tout", call.tout}, Access::kWrite);
+  if (call.tlse != nullptr)
+    builder.add_like_lse(&Problem::tlse, {"tlse", call.tlse}, Access::kWrite);
   return std::move(builder).finish();
 }
 

@@ -9,9 +9,11 @@ namespace anyattn::core {
 /// Checks the inputs and options only.
 OutputLayouts output_layouts(const Forward& call);
 GradientLayouts output_layouts(const Backward& call);
+OutputLayouts output_layouts(const Jvp& call);
 
 /// Checks all that does not need the tensors' memory.
 Workload validate(const Forward& call);
 Workload validate(const Backward& call);
+Workload validate(const Jvp& call);
 
 }  // namespace anyattn::core

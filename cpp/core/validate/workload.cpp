@@ -16,11 +16,18 @@ void Workload::set_batch(std::vector<BatchAxis> axes) {
   }
 }
 
+int64_t Workload::longest(Side side) const {
+  const int64_t hint = side == Side::kQueries ? max_seqlen_q : max_seqlen_k;
+  const int64_t tokens = side == Side::kQueries ? problem.queries : problem.keys;
+  return problem.varlen(side) && hint * problem.batch.inner >= tokens ? hint : tokens;
+}
+
 int64_t Workload::launches() const {
   const bool writes = problem.pass == Pass::kForward
                           ? problem.out.present
                           : problem.dq.present || problem.dk.present || problem.dv.present ||
-                                problem.dbias.present || problem.dsinks.present;
+                                problem.dbias.present || problem.dsinks.present ||
+                                problem.tout.present;
   int64_t count = writes ? 1 : 0;
   for (const BatchAxis& loop : loops) count *= loop.size;
   return count;

@@ -30,13 +30,16 @@ struct Workload {
   std::vector<BatchAxis> loops;  ///< The axes that did not fold. Nearly always none.
   DLDevice device{kDLCPU, 0};
   const char* lacks_memory = nullptr;  ///< The name of a tensor whose data is null, if any is
-  /// The caller's hint, or 0. It may steer a plan, but any value must give the right result.
-  int64_t max_seqlen_q = 0;
+  /// The caller's hints, or 0. They may steer a plan, but any value must give the right result.
+  int64_t max_seqlen_q = 0, max_seqlen_k = 0;
   std::optional<int64_t> sm_margin{};
 
   /// Merges the axes that every operand steps through evenly. The two longest that remain become
   /// the problem's batch axes, and any others become loops.
   void set_batch(std::vector<BatchAxis> axes);
+
+  /// The most tokens that a sequence is likely to have. A hint too small to be true is ignored.
+  [[nodiscard]] int64_t longest(Side side) const;
 
   /// 0 if there is nothing to write.
   [[nodiscard]] int64_t launches() const;

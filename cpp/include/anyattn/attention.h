@@ -188,6 +188,23 @@ struct Backward {
   const DLTensor* dsinks = nullptr;
 };
 
+/// Forward mode: the tangents of the results of a `Forward` call with the same q, k, v and options.
+/// It takes no `page_table`, `draft_mask`, `indices` or float8.
+struct Jvp {
+  const DLTensor* q = nullptr;
+  const DLTensor* k = nullptr;
+  const DLTensor* v = nullptr;
+  const DLTensor* out = nullptr;
+  const DLTensor* lse = nullptr;
+  /// The inputs' tangents, each with its input's shape and type. One that is null counts as zeros.
+  const DLTensor* tq = nullptr;
+  const DLTensor* tk = nullptr;
+  const DLTensor* tv = nullptr;
+  const DLTensor* tout = nullptr;  ///< The result. Like out
+  const DLTensor* tlse = nullptr;  ///< Optional. Like lse
+  Options options{};
+};
+
 /// Where and how a call runs.
 struct Context {
   /// GPU: the cudaStream_t to enqueue on. The call does not wait for it.
@@ -245,6 +262,7 @@ struct Tile {
 /// Checks a call's inputs and options, and says which outputs to allocate for it.
 ANYATTN_API OutputLayouts output_layouts(const Forward& call);
 ANYATTN_API GradientLayouts output_layouts(const Backward& call);
+ANYATTN_API OutputLayouts output_layouts(const Jvp& call);  ///< Of tout, in out's type, and tlse
 
 class Plan;
 
@@ -253,11 +271,13 @@ class Plan;
 /// such a plan can be inspected but not run.
 ANYATTN_API Plan plan(const Forward& call, std::string_view target = {});
 ANYATTN_API Plan plan(const Backward& call, std::string_view target = {});
+ANYATTN_API Plan plan(const Jvp& call, std::string_view target = {});
 
 /// Runs a call that has the shapes, strides, types, options and device of the planned one. An
 /// input that the plan reads in place must be aligned as the kernel needs (16 bytes on a GPU).
 ANYATTN_API void run(const Plan& plan, const Forward& call, const Context& context = {});
 ANYATTN_API void run(const Plan& plan, const Backward& call, const Context& context = {});
+ANYATTN_API void run(const Plan& plan, const Jvp& call, const Context& context = {});
 
 /// The decisions made for a call. Immutable, cheap to copy and safe to share between threads.
 class ANYATTN_API Plan {
@@ -280,8 +300,10 @@ class ANYATTN_API Plan {
   explicit Plan(std::shared_ptr<const State> state);
   friend Plan plan(const Forward& call, std::string_view target);
   friend Plan plan(const Backward& call, std::string_view target);
+  friend Plan plan(const Jvp& call, std::string_view target);
   friend void run(const Plan& plan, const Forward& call, const Context& context);
   friend void run(const Plan& plan, const Backward& call, const Context& context);
+  friend void run(const Plan& plan, const Jvp& call, const Context& context);
 
   std::shared_ptr<const State> state_;
 };

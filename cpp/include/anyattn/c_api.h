@@ -177,6 +177,23 @@ typedef struct AnyattnBackward {
   const AnyattnOptions* options;  ///< Null for the defaults
 } AnyattnBackward;
 
+/// Forward mode: the tangents of the results of a forward call with the same q, k, v and options.
+typedef struct AnyattnJvp {
+  size_t struct_size;
+  const DLTensor* q;
+  const DLTensor* k;
+  const DLTensor* v;
+  const DLTensor* out;
+  const DLTensor* lse;
+  /// The inputs' tangents. One that is null counts as zeros.
+  const DLTensor* tq;
+  const DLTensor* tk;
+  const DLTensor* tv;
+  const DLTensor* tout;           ///< The result. Like out
+  const DLTensor* tlse;           ///< Optional. Like lse
+  const AnyattnOptions* options;  ///< Null for the defaults
+} AnyattnJvp;
+
 /// The decisions made for a call. It is immutable, so threads may share it.
 typedef struct AnyattnPlan AnyattnPlan;
 
@@ -187,12 +204,16 @@ ANYATTN_API AnyattnStatus anyattn_plan(const AnyattnForward* call, const char* t
                                        AnyattnPlan** plan);
 ANYATTN_API AnyattnStatus anyattn_plan_backward(const AnyattnBackward* call, const char* target,
                                                 AnyattnPlan** plan);
+ANYATTN_API AnyattnStatus anyattn_plan_jvp(const AnyattnJvp* call, const char* target,
+                                           AnyattnPlan** plan);
 
 /// Runs a call that has the shapes, strides, types, options and device of the planned one.
 ANYATTN_API AnyattnStatus anyattn_run(const AnyattnPlan* plan, const AnyattnForward* call,
                                       const AnyattnContext* context);
 ANYATTN_API AnyattnStatus anyattn_run_backward(const AnyattnPlan* plan, const AnyattnBackward* call,
                                                const AnyattnContext* context);
+ANYATTN_API AnyattnStatus anyattn_run_jvp(const AnyattnPlan* plan, const AnyattnJvp* call,
+                                          const AnyattnContext* context);
 
 /// Takes null too. Work that is already on a stream does not need its plan.
 ANYATTN_API void anyattn_plan_destroy(AnyattnPlan* plan);

@@ -1,6 +1,7 @@
 // How a backward kernel spends its registers and shared memory, and what it is launched with.
 #pragma once
 
+#include <algorithm>
 #include <numbers>
 #include <type_traits>
 
@@ -23,7 +24,8 @@ struct BackwardShape {
   int row_stages;
   int out_slots;
   bool rows_in_registers = false;
-  int dq_fragments = 0;  ///< Of a warp's dQ, those that there is room to stage
+  int dq_fragments = 0;    ///< Of a warp's dQ, those that are staged. If none, a bias may be.
+  bool orders_dq = false;  ///< See dq_writer.cuh
 };
 
 template <class Element, int kHeadDim, int kHeadValueDim, Gradients kGradients,
@@ -36,7 +38,7 @@ struct Backward : attention::Computing<kGradients> {
   static constexpr int kGroups = kShape.warpgroups, kMathWarps = kGroups * tile::kGroupWarps;
   static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.block_n;
   static constexpr int kStages = kShape.stages, kRowStages = kShape.row_stages;
-  static constexpr bool kRowsInRegisters = kShape.rows_in_registers;
+  static constexpr bool kRowsInRegisters = kShape.rows_in_registers, kOrdersDq = kShape.orders_dq;
 
   template <int kTokens>
   using Pair = PairOfTiles<T, kTokens, kDim, kValueDim>;
@@ -46,12 +48,18 @@ struct Backward : attention::Computing<kGradients> {
       std::conditional_t<kNeedsDs, Pair<tile::kGroupRows>, QkTile<T, tile::kGroupRows, kDim>>;
   using ColumnTiles = Pair<kColumns>;
   using Maps = SideMaps<tile::MappedTensor>;
-  using LseDeltaTile = tile::SharedList<attention::LseDelta, kOfKeys ? kColumns : tile::kGroupRows>;
+  /// They travel with the queries. To make room for the whole of an ordered dQ they have a shorter
+  /// ring of their own, with the item of every second query.
+  static constexpr int kLseDeltaEvery = kOrdersDq ? 2 : 1;
+  static constexpr int kLseDeltaStages = kOrdersDq ? 2 : kOfKeys ? kStages : kGroups * kRowStages;
+  using LseDeltaTile =
+      tile::SharedList<attention::LseDelta, kOfKeys ? kColumns / kLseDeltaEvery : tile::kGroupRows>;
   using OutputStage =
       tile::OutputStage<T, decltype(ColumnTiles::v_do)::kPanelColumns, kShape.out_slots>;
 
+  static constexpr bool kTakesBias = kScoring == kGeneral && kShape.dq_fragments == 0;
   using Bias = std::conditional_t<
-      kAddsDq, attention::NoBias,
+      !kTakesBias, attention::NoBias,
       std::conditional_t<OutputStage::kExists, attention::BiasStage<T, kSide, kColumns>,
                          attention::DirectBias<kSide, kColumns>>>;
   using Policy = PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
@@ -73,8 +81,13 @@ struct Backward : attention::Computing<kGradients> {
   /// A warp's own memory: for the policy or dQ during the mainloop, and for the results after it.
   union Own {
     typename Policy::Memory policy;
-    std::conditional_t<kAddsDq, attention::AccumFragment, std::byte> dq[kAddsDq ? kDqFragments : 1];
+    std::conditional_t<kAddsDq, attention::AccumFragment, std::byte> dq[std::max(kDqFragments, 1)];
     OutputStage output;
+  };
+
+  struct OrderBarriers {
+    tile::RingBarriers<2> lse_delta;
+    ptx::Mbarrier dq_read[kGroups];
   };
 
   template <class AnyWork, class Step>
@@ -83,19 +96,24 @@ struct Backward : attention::Computing<kGradients> {
     ColumnTiles columns[kStages];
     Own own[kMathWarps];
     std::conditional_t<kAddsDq, DsTile, std::byte> ds[kDsStages];
-    Step dq_blocks[kAddsDq ? kDqSteps : 1];  ///< Where each step's dQ goes
+    Step dq_blocks[kAddsDq && !kOrdersDq ? kDqSteps : 1];  ///< Where each step's dQ goes
     AnyWork work[kWorkStages];
     tile::RingBarriers<kWorkStages> work_barriers;
     tile::RingBarriers<kRowStages> row_barriers[kGroups];
     tile::RingBarriers<kStages> column_barriers;
     tile::RingBarriers<kDsStages> ds_barriers;
-    LseDeltaTile lse_delta[kOfKeys ? kStages : kGroups * kRowStages];  ///< Travel with the queries
+    std::conditional_t<kOrdersDq, OrderBarriers, std::byte> order;
+    LseDeltaTile lse_delta[kLseDeltaStages];
 
     ANYATTN_DEVICE void init(const core::Problem&) {
       for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
       if (kAddsDq) ds_barriers.init(kMathWarps, kMathWarps);
       column_barriers.init(kMathWarps);
-      work_barriers.init(kMathWarps + 1);
+      work_barriers.init(kMathWarps + 1 + (kOrdersDq ? kGroups : 0));
+      if constexpr (kOrdersDq) {
+        order.lse_delta.init(kMathWarps);
+        for (ptx::Mbarrier& barrier : order.dq_read) barrier.init(1);
+      }
     }
   };
   using Shared = SharedWith<Work, DqBlock>;
@@ -109,13 +127,18 @@ struct Backward : attention::Computing<kGradients> {
     float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
     Maps rows = Maps::of<RowTiles>(problem, kOfKeys);
     Maps columns = Maps::of<ColumnTiles>(problem, !kOfKeys);
-    tile::MappedTensor lse_delta =
-        runtime::tensor_map<LseDeltaTile>(problem.lse_delta, problem.each_query(4));
+    tile::MappedTensor lse_delta[kLseDeltaEvery];  ///< From each of the first queries on
     Epilogue<T, OutputStage> d_qk{kOfKeys ? problem.dk : problem.dq, problem.dim};
     Epilogue<T, OutputStage> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};
 
     explicit Params(const core::Launch& launch)
-        : problem(launch.problem), scheduler(launch), dbias(launch) {}
+        : problem(launch.problem), scheduler(launch), dbias(launch) {
+      for (int first = 0; first < kLseDeltaEvery; ++first) {
+        core::Operand items = problem.lse_delta;
+        items.data = items.row({}, first, 0), items.strides.token *= kLseDeltaEvery;
+        lse_delta[first] = runtime::tensor_map<LseDeltaTile>(items, problem.each_query(4));
+      }
+    }
   };
 
   static constexpr attention::AccumOrder kAccumOrder = attention::AccumOrder::kByLane;
@@ -125,11 +148,13 @@ struct Backward : attention::Computing<kGradients> {
   ANYATTN_DEVICE static void with_mask(const auto&...) {}
 
   static void launch(const core::Launch& launch) { launch_kernel<Backward>(launch); }
-  /// dQ is added in whole fragments, so blocks must start where those do.
+  /// dQ is added in whole fragments, or in order by whole blocks, so blocks start where those do.
   ANYATTN_DEVICE static void schedule(const Params& p, Shared& shared) {
-    schedule_tiles<Backward, kAddsDq ? attention::AccumFragment::kRows : 1>(p, shared);
+    constexpr int kAlignment = kOrdersDq ? kColumns : kAddsDq ? attention::AccumFragment::kRows : 1;
+    schedule_tiles<Backward, kAlignment, kOrdersDq>(p, shared);
   }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
+  ANYATTN_DEVICE static void write_dq(const Params& p, Shared& shared, int group);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "hopper/addition.cuh"
-#include "hopper/backward/config.cuh"
+#include "hopper/backward/dq_writer.cuh"
 
 namespace anyattn::hopper {
 
@@ -27,12 +27,12 @@ class DqAdder {
   using DsTile = typename Config::DsTile;
   using KeyTile = decltype(Config::RowTiles::qk);
   static constexpr int kLag = Config::kDsStages;
-  static constexpr bool kHalvesAreQueries = DsTile::kPanels == 2;  // else they are columns of K
-  static_assert(Config::kGroups == 2 && DsTile::kPanels * KeyTile::kPanels == 2);
+  static constexpr bool kHalvesAreQueries = DqShare<Config>::kDividesQueries;
+  static_assert(Config::kGroups == 2 && DsTile::kPanels * KeyTile::kPanels <= 2);
 
  public:
   using Addition = AccumAddition<Config::kDqFragments>;
-  using Half = tile::Accumulator<KeyTile::kPanelColumns>;
+  using Half = tile::Accumulator<DqShare<Config>::kColumns>;
 
   ANYATTN_DEVICE DqAdder(const typename Config::Params& p, typename Config::Shared& shared,
                          int warp)
@@ -53,29 +53,44 @@ class DqAdder {
     ptx::expose_to_async_units();
     __syncwarp();
     written_.publish();
-    addition.send_fenced();
+    send_fenced(addition);
   }
+
+  /// The same for a tile's last addition, after which the warp's own memory is free.
+  ANYATTN_DEVICE void send_last(const Addition& addition) {
+    ptx::expose_to_async_units();
+    __syncwarp();
+    send_fenced(addition);
+    wait_for_writer();
+  }
+
+  ANYATTN_DEVICE void add(const Addition& addition, const Half& dq) const {
+    wait_for_writer();
+    addition.add(dq);
+  }
+
+  /// The steps whose dS has been sent.
+  ANYATTN_DEVICE uint32_t steps() const { return written_.count(); }
 
   /// Waits for the oldest dS, if one has been sent. If none has, the product runs all the same and
   /// nothing is added: a branch around it would serialise the others.
   ANYATTN_DEVICE Addition prepare() {
     due_ = written_.count() != read_.count();
     if (due_) read_.wait();
-    const int row = kHalvesAreQueries ? warp_ : warp_ % tile::kGroupWarps;  // these count fragments
-    const typename Config::DqBlock block = Config::dq_block(p_, shared_.dq_blocks[step_], row);
-    const int column =
-        kHalvesAreQueries ? 0 : group() * KeyTile::kPanelColumns / Fragment::kColumns;
-    const int width = (p_.problem.dim + Fragment::kColumns - 1U) / Fragment::kColumns;
-    const int count = due_ && row * Fragment::kRows < block.queries ? width - column : 0;
-    return {block.first + (row * width + column), ptx::uniform(count), shared_.own[warp_].dq};
+    if (Config::kOrdersDq) return {nullptr, 0, shared_.own[warp_].dq};
+    const DqShare<Config> share(warp_, p_.problem);
+    const typename Config::DqBlock block =
+        Config::dq_block(p_, shared_.dq_blocks[step_], share.row);
+    return {block.first + share.offset(), ptx::uniform(due_ ? share.count(block.queries) : 0),
+            shared_.own[warp_].dq};
   }
 
   ANYATTN_DEVICE void start(Half& dq) const {
     const auto keys_of = [&](int owner) -> const auto& {
-      return shared_.rows[owner][others_keys_.slot()].qk.panel(kHalvesAreQueries ? 0 : group());
+      return shared_.rows[owner][others_keys_.slot()].qk.panel(KeyTile::kPanels == 1 ? 0 : group());
     };
     tile::start_transposed_times(dq, read_.front().panel(kHalvesAreQueries ? group() : 0),
-                                 keys_of(0), keys_of(1));
+                                 keys_of(0), keys_of(1), group() * DqShare<Config>::kColumns);
   }
 
   /// Call once that product has finished.
@@ -90,6 +105,16 @@ class DqAdder {
 
  private:
   ANYATTN_DEVICE int group() const { return warp_ / tile::kGroupWarps; }
+
+  ANYATTN_DEVICE void send_fenced(const Addition& addition) const {
+    if (!Config::kOrdersDq) return addition.send_fenced();
+    if (due_) DqHandOver::give(group());
+  }
+
+  /// Until it has read all that has been released.
+  ANYATTN_DEVICE void wait_for_writer() const {
+    if constexpr (Config::kOrdersDq) shared_.order.dq_read[group()].wait(read_.count() % 2 ^ 1);
+  }
 
   const typename Config::Params& p_;
   typename Config::Shared& shared_;

@@ -32,13 +32,22 @@ class BackwardLoader {
  private:
   ANYATTN_DEVICE void load(const Work& work, Request& request) {
     for_each_step<Config>(work, request, p_.problem, [&](const tile::TileCoord& at, bool first) {
-      if constexpr (Config::kAddsDq) {
+      if constexpr (Config::kAddsDq && !Config::kOrdersDq) {
+        const uint32_t row = attention::accum_row(work, at.token - work.first_column, p_.problem);
         shared_.dq_blocks[columns_.count() % Config::kDqSteps] = {
-            attention::first_fragment(p_.problem.dq_accum, at.batch, at.token, at.head), at.rows};
+            attention::first_fragment(p_.problem.dq_accum, at.batch, row, at.head), at.rows};
       }
-      push<Config::kOfKeys>(columns_, p_.columns, shared_.lse_delta, at);
+      push<Config::kOfKeys && !Config::kOrdersDq>(columns_, p_.columns, shared_.lse_delta, at);
+      if constexpr (Config::kOrdersDq) push_lse_delta(at);
       if (first) load_rows(work);  // second, since their buffers may still be in use
     });
+  }
+
+  ANYATTN_DEVICE void push_lse_delta(const tile::TileCoord& at) {
+    const uint32_t token = at.token;
+    tile::Ring(shared_.lse_delta, shared_.order.lse_delta, steps_++)
+        .push(p_.lse_delta[token % 2],
+              {at.batch, static_cast<int>(token / 2), at.head, at.rows - at.rows / 2});
   }
 
   ANYATTN_DEVICE void load_rows(const Work& work) {
@@ -58,14 +67,15 @@ class BackwardLoader {
     ring.push_loads(sizeof(Tiles) + (kQueries ? sizeof(*lse_delta) : 0),
                     [&](Tiles& tiles, uint32_t slot, ptx::Mbarrier& landed) {
                       tiles.start_load(maps, at, landed);
-                      if constexpr (kQueries) lse_delta[slot].start_load(p_.lse_delta, at, landed);
+                      if constexpr (kQueries)
+                        lse_delta[slot].start_load(p_.lse_delta[0], at, landed);
                     });
   }
 
   const Params& p_;
   Shared& shared_;
   tile::Ring<typename Config::ColumnTiles, Config::kStages> columns_;
-  uint32_t row_count_ = 0;
+  uint32_t row_count_ = 0, steps_ = 0;
 };
 
 /// A math warp. The four of a warpgroup run in step.
@@ -136,10 +146,14 @@ class BackwardWarp {
     if (!kAddsDq && mine.empty()) rows_.skip();
     pass_over(before * heads);
     if (!kAddsDq && mine.empty()) return;
-    if (Policy::kGeneral && !kAddsDq && p_.problem.bias.present) Config::OutputStage::drain();
+    if (Config::kTakesBias && p_.problem.bias.present) Config::OutputStage::drain();
     Policy policy(p_.problem, p_.policy, work, work.live_share(warp_, tile::kWarpRows),
                   mine.end - 1, shared_.own[warp_].policy);
     const auto& rows = rows_.wait();
+    if constexpr (kAddsDq) {  // dQ sums over all the tile's keys
+      const int padding = attention::leading_padding(work, group(), tile::kGroupRows);
+      if (padding > 0) rows.qk.clear_rows(padding);
+    }
     if constexpr (Config::kRowsInRegisters) {
       RowFragments fragments;
       rows.qk.read(first_row(), fragments.qk);
@@ -165,7 +179,7 @@ class BackwardWarp {
                              Policy& policy) {
     Scores scores, dp;
     Operand p, ds;
-    const Span plain = attention::unmasked_blocks<Config::kColumns, Policy::kGeneral>(
+    const Span plain = attention::unmasked_blocks<Config::kColumns, Policy::kMasked>(
         work, work.share(warp_, tile::kWarpRows));
     const attention::RowLseDelta row_lse_delta(
         shared_.lse_delta[Config::kOfKeys ? 0 : group() * Config::kRowStages + rows_.slot()].items +
@@ -181,11 +195,13 @@ class BackwardWarp {
       attention::apply_policy<kNeedsDs, Policy::kGeneral>(policy, scores, dp, lse_delta);
       if (Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, lse_delta);
       if constexpr (kNeedsDs) attention::weigh(dp, scores);
-      if (!plain.contains(block))
+      if (!plain.contains(block)) {
         hide(attention::band_mask<Config::kColumns>(work, warp_, block), scores, dp);
+        if (kAddsDq && !Policy::kGeneral) clear_padding(work, block);
+      }
       const auto apply = [&](const auto& mask) { hide(mask, scores, dp); };
       policy.with_mask(apply);
-      if constexpr (kAddsDq)
+      if constexpr (kAddsDq && !Config::kOrdersDq)
         Config::with_mask(p_, work, shared_.dq_blocks[columns_.count() % Config::kDqSteps], warp_,
                           apply);
       if constexpr (Config::kMakesDbias) store_dbias(work, block, dp);
@@ -195,9 +211,13 @@ class BackwardWarp {
     };
     const auto finish_step = [&] {
       const int gap = policy.open(block, blocks.begin);
-      steps -= gap;
-      if constexpr (Config::kOfKeys) {
-        differentiate(attention::ColumnLseDelta{shared_.lse_delta[columns_.slot()].items});
+      if (Policy::kGeneral || head + 1 == heads) steps -= gap * heads;
+      if constexpr (Config::kOrdersDq) {
+        tile::Ring lse_delta(shared_.lse_delta, shared_.order.lse_delta, dq_.steps());
+        differentiate(attention::ColumnLseDelta<2>{lse_delta.wait().items});
+        lse_delta.release();
+      } else if constexpr (Config::kOfKeys) {
+        differentiate(attention::ColumnLseDelta<>{shared_.lse_delta[columns_.slot()].items});
       } else {
         differentiate(row_lse_delta);
       }
@@ -237,14 +257,22 @@ class BackwardWarp {
     if constexpr (kAddsDq) add_last_dq();
   }
 
+  /// The general policy does this itself. A weight of 0 would not keep NaN out of a product.
+  ANYATTN_DEVICE void clear_padding(const Work& work, int block) const {
+    const int padding = attention::leading_padding<Config::kColumns>(work, block);
+    if (padding <= 0) return;
+    columns_.front().qk.clear_rows(padding), columns_.front().v_do.clear_rows(padding);
+  }
+
   ANYATTN_DEVICE void add_last_dq() {
     const auto addition = dq_.prepare();
     typename DqAdder<Config>::Half dq;
     dq_.start(dq);
     tile::finish(dq);
-    dq_.release(), dq_.end(), rows_.release();
-    addition.add(dq);
-    addition.send();
+    dq_.end(), rows_.release();
+    dq_.add(addition, dq);
+    dq_.release();
+    dq_.send_last(addition);
   }
 
   template <class Addition>
@@ -255,7 +283,7 @@ class BackwardWarp {
       dq_.start(dq);
       tile::start_add_times(dv_, p, columns.v_do);
       tile::finish<1>(dq);
-      addition.add(dq);  // while dV runs: starting dK would hold the warp until that ends
+      dq_.add(addition, dq);  // while dV runs: starting dK would hold the warp until that ends
       tile::start_add_times(d_qk_, ds, columns.qk);
       dq_.release();
     } else {

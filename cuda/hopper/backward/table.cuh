@@ -6,9 +6,15 @@
 namespace anyattn::hopper {
 
 template <class T, Scoring kScoring, int kDim, BackwardShape kShape>
-constexpr core::Kernel fused_backward() {
-  return backward_row<Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>>(
-      kScoring == kPlain ? "hopper_backward_atomic" : "hopper_backward_atomic_general");
+constexpr core::Kernel fused_backward(double speed = 1) {
+  using Config = Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>;
+  constexpr std::string_view kNames[] = {"hopper_backward_atomic", "hopper_backward_atomic_masked",
+                                         "hopper_backward_atomic_general"};
+  core::Kernel row =
+      backward_row<Config>(kShape.orders_dq ? "hopper_backward_ordered" : kNames[kScoring]);
+  if (Config::kTakesBias) row.offers |= core::kBias;
+  row.speed = speed;
+  return row;
 }
 
 template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, BackwardShape kK,
@@ -37,6 +43,12 @@ constexpr core::Kernel kBackwardKernels[] = {
     fused_backward<T, kPlain, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
           .dq_fragments = 6}>(),
+    fused_backward<T, kPlain, 64,
+        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 2,
+          .dq_fragments = 4}>(0.75),
+    fused_backward<T, kPlain, 64,
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .dq_fragments = 8, .orders_dq = true}>(),
     split_backward<T, kPlain, 64, 64,
         S{.warpgroups = 3, .block_n = 80, .stages = 4, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 1, .out_slots = 2}>(),
@@ -56,6 +68,9 @@ constexpr core::Kernel kBackwardKernels[] = {
     fused_backward<T, kPlain, 128,
         S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
           .dq_fragments = 6}>(),
+    fused_backward<T, kPlain, 128,
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .dq_fragments = 8, .orders_dq = true}>(),
     split_backward<T, kPlain, 128, 128,
         S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 1, .out_slots = 2,
           .rows_in_registers = true},
@@ -83,12 +98,20 @@ constexpr core::Kernel kGeneralBackwardKernels[] = {
         S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 2, .out_slots = 1,
           .rows_in_registers = true},
         S{.warpgroups = 3, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1}>(),
+    fused_backward<T, kMasked, 64,
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .dq_fragments = 6}>(),
     fused_backward<T, kGeneral, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
           .dq_fragments = 6}>(),
+    fused_backward<T, kGeneral, 64,
+        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1}>(),
     split_backward<T, kGeneral, 64, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
+    fused_backward<T, kMasked, 128,
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .dq_fragments = 6}>(),
     fused_backward<T, kGeneral, 128,
         S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
           .dq_fragments = 6}>(),

@@ -20,6 +20,7 @@ struct ForwardShape {
   bool q_in_registers = false;  ///< Frees Q's buffer early, and spares shared memory the reads
   Scoring scoring = kPlain;
   bool halves_values = false;  ///< The softmax starts once the first half of P V has ended
+  bool keeps_max = false;      ///< For `return_max` with plain scores
 };
 
 /// With float8 elements, only Q K^T is in float8. Weights that had 4 bits, and sums that the tensor
@@ -34,7 +35,7 @@ struct Forward {
   static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.block_n;
   static constexpr int kStages = kShape.stages, kQStages = kShape.q_stages;
   static constexpr bool kQInRegisters = kShape.q_in_registers;
-  static constexpr bool kHalvesValues = kShape.halves_values;
+  static constexpr bool kHalvesValues = kShape.halves_values, kKeepsMax = kShape.keeps_max;
 
   using Registers = tile::RegisterSplit<kGroups>;
   using QTile = tile::SharedTile<Element, tile::kGroupRows, kDim>;

@@ -11,6 +11,7 @@ constexpr core::Kernel forward_row(double speed = 1) {
   using Config = Forward<T, kShape>;
   const char* name = Config::kFloat8              ? "hopper_forward_float8"
                      : kShape.scoring == kGeneral ? "hopper_forward_general"
+                     : kShape.scoring == kMasked  ? "hopper_forward_masked"
                                                   : "hopper_forward";
   core::Kernel row = support::forward_row<Config>(table_row<Config>(name));
   if (Config::kFloat8) {
@@ -18,6 +19,7 @@ constexpr core::Kernel forward_row(double speed = 1) {
     row.needs = core::kFloat8Q | core::kFloat8Kv;
     row.offers |= core::kDescales;
   }
+  if (kShape.keeps_max) row.needs = core::kReturnMax, row.offers |= core::kReturnMax;
   row.speed = speed;
   return row;
 }
@@ -56,6 +58,15 @@ constexpr core::Kernel kForwardKernels[] = {
                      .q_stages = 1, .out_slots = 2}>(),
     forward_row<T, S{.dim = 256, .value_dim = 256, .warpgroups = 2, .block_n = 64, .stages = 2,
                      .q_stages = 1, .out_slots = 2}>(),
+    forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 4,
+                     .q_stages = 2, .out_slots = 1, .keeps_max = true}>(),
+    forward_row<T, S{.dim = 128, .value_dim = 128, .warpgroups = 2, .block_n = 128, .stages = 2,
+                     .q_stages = 1, .out_slots = 2, .q_in_registers = true,
+                     .halves_values = true, .keeps_max = true}>(),
+    forward_row<T, S{.dim = 192, .value_dim = 128, .warpgroups = 2, .block_n = 96, .stages = 2,
+                     .q_stages = 1, .out_slots = 2, .q_in_registers = true, .keeps_max = true}>(),
+    forward_row<T, S{.dim = 256, .value_dim = 256, .warpgroups = 2, .block_n = 64, .stages = 2,
+                     .q_stages = 1, .out_slots = 2, .keeps_max = true}>(),
 };
 
 template <class T>
@@ -74,10 +85,19 @@ template <class T>
 constexpr core::Kernel kGeneralForwardKernels[] = {
     forward_row<T, S{.dim = 32, .value_dim = 32, .warpgroups = 3, .block_n = 128, .stages = 4,
                      .q_stages = 2, .out_slots = 1, .q_in_registers = true, .scoring = kGeneral}>(),
+    forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 4,
+                     .q_stages = 2, .out_slots = 1, .scoring = kMasked}>(),
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 3,
                      .q_stages = 1, .out_slots = 1, .scoring = kGeneral}>(),
+    forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 2, .block_n = 128, .stages = 3,
+                     .q_stages = 2, .out_slots = 1, .q_in_registers = true,
+                     .scoring = kGeneral}>(0.80),
     forward_row<T, S{.dim = 128, .value_dim = 128, .warpgroups = 2, .block_n = 128, .stages = 2,
-                     .q_stages = 1, .out_slots = 2, .q_in_registers = true, .scoring = kGeneral}>(),
+                     .q_stages = 1, .out_slots = 2, .q_in_registers = true, .scoring = kMasked,
+                     .halves_values = true}>(),
+    forward_row<T, S{.dim = 128, .value_dim = 128, .warpgroups = 2, .block_n = 128, .stages = 2,
+                     .q_stages = 1, .out_slots = 2, .q_in_registers = true, .scoring = kGeneral,
+                     .halves_values = true}>(),
     forward_row<T, S{.dim = 256, .value_dim = 256, .warpgroups = 2, .block_n = 64, .stages = 2,
                      .q_stages = 1, .out_slots = 2, .scoring = kGeneral}>(),
 };

@@ -58,7 +58,9 @@ class ForwardWarp : ForwardMainloop<Config> {
     Policy policy(p_.problem, p_.policy, work, live_rows(work), mine.end - 1, own_.policy);
     if constexpr (Config::kQInRegisters) {
       tile::Fragment<typename Config::QTile::T, Config::kDim> q;
-      queries_.wait().read(warp_ % tile::kGroupWarps * tile::kWarpRows, q);
+      // The shuffle keeps ptxas from working out the addresses in advance, and spilling one.
+      const int warp = Policy::kMasked && Config::kHalvesValues ? ptx::uniform(warp_) : warp_;
+      queries_.wait().read(warp % tile::kGroupWarps * tile::kWarpRows, q);
       attend(work, mine, q, policy, softmax, out);
     } else {
       attend(work, mine, queries_.wait(), policy, softmax, out);
@@ -69,15 +71,30 @@ class ForwardWarp : ForwardMainloop<Config> {
   template <class Q>
   ANYATTN_DEVICE void attend(const Work& work, Span blocks, const Q& q, Policy& policy,
                              Softmax& softmax, Output& out) {
-    const Span ready = attention::ready_blocks<Config::kColumns, Policy::kGeneral>(
-        work, live_rows(work), scale(work));
+    // A general kernel notes the largest scores on the slow path, so that other calls pay nothing.
+    const bool notes_max = Policy::kGeneral && p_.problem.row_max.present;
+    const Span ready = notes_max ? Span{}
+                                 : attention::ready_blocks<Config::kColumns, Policy::kMasked>(
+                                       work, live_rows(work), scale(work));
+    const auto note_max = [&](const auto& scores) {
+      attention::note_max(scores, work, warp_, scale(work), p_.problem);
+    };
+    tile::Accumulator<8> largest;  // of this lane's scores
+    largest.transform([](float, int, int) { return -INFINITY; });
     const auto hide = [&](typename Softmax::Scores& scores, int block, bool) {
-      if (!ready.contains(block))
+      const auto apply = [&](const auto& mask) { mask.apply(scores, -INFINITY); };
+      if (!ready.contains(block)) {
         attention::scale_and_mask(scores, work, warp_, block, scale(work));
-      policy.with_mask([&](const auto& mask) { mask.apply(scores, -INFINITY); });
-      if (Policy::kGeneral) attention::note_max(scores, work, warp_, scale(work), p_.problem);
+        if (notes_max) policy.with_mask(apply), note_max(scores);
+      }
+      policy.with_mask(apply);
+      if constexpr (Config::kKeepsMax) {
+        largest.transform(
+            [&](float x, int half, int n) { return n == 0 ? fmaxf(x, scores.lane_max(half)) : x; });
+      }
     };
     Base::attend(blocks, q, policy, hide, [](int) { return false; }, softmax, out);
+    if constexpr (Config::kKeepsMax) note_max(largest);
   }
 
   ANYATTN_DEVICE Span live_rows(const Work& work) const {

@@ -96,7 +96,7 @@ class SharedBiasBackward {
 
   ANYATTN_DEVICE static auto lse_delta_of(const Block& block, int m) {
     if constexpr (kOfKeys) {
-      return attention::ColumnLseDelta{block.shared.column_lse_delta(block.column_slot, m).items};
+      return attention::ColumnLseDelta<>{block.shared.column_lse_delta(block.column_slot, m).items};
     } else {
       return attention::RowLseDelta(
           block.shared.row_lse_delta(block.row_slot, m, block.group()).items +

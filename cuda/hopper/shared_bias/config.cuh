@@ -17,8 +17,7 @@
 
 namespace anyattn::hopper {
 
-/// What one kernel computes. dbias comes with dQ.
-enum class SharedBiasResults { kOut, kDq, kDkDv };
+using attention::SharedBiasResults;
 
 struct SharedBiasShape {
   int sequences;
@@ -135,6 +134,9 @@ struct SharedBias {
     explicit Params(const core::Launch& launch) : problem(launch.problem), scheduler(launch) {}
   };
 
+  static constexpr attention::AccumOrder kAccumOrder = attention::AccumOrder::kByLane;
+
+  static void launch(const core::Launch& launch) { launch_kernel<SharedBias>(launch); }
   ANYATTN_DEVICE static void schedule(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);

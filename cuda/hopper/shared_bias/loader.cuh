@@ -17,16 +17,6 @@ ANYATTN_DEVICE uint32_t column_count(const core::Problem& p) {
   return Config::kOfKeys ? p.queries : p.keys;
 }
 
-/// The start of the first block, from this one on, that any sequence sees.
-template <class Config>
-ANYATTN_DEVICE uint32_t next_seen(const typename Config::BiasGroup& bias_group, uint32_t column,
-                                  const core::Problem& p) {
-  while (!Config::kOfKeys && column < column_count<Config>(p) &&
-         !bias_group.template sees_any<Config::kColumns>(column))
-    column += Config::kColumns;
-  return column;
-}
-
 template <class Config>
 ANYATTN_DEVICE uint32_t live_groups(const typename Config::BiasGroup& bias_group,
                                     const core::Problem& p) {
@@ -52,7 +42,8 @@ ANYATTN_DEVICE void schedule_bias_groups(const typename Config::Params& p,
          ++place.bias_groups.begin) {
       bias_groups.push_written([&](BiasGroup& bias_group) {
         p.scheduler.describe(bias_group, place, p.problem);
-        bias_group.first_column = next_seen<Config>(bias_group, 0, p.problem);
+        bias_group.first_column =
+            bias_group.template next_seen<Config::kSide, Config::kColumns>(0, p.problem);
         bias_group.live_groups = live_groups<Config>(bias_group, p.problem);
       });
     }
@@ -99,7 +90,8 @@ class SharedBiasLoader {
                             p_.problem.packed_bias.row(bias_group.batch(0), 0, bias_group.head)) +
                         p_.bias.place(row, 0);
     for (bool first = true; column < columns; first = false) {
-      const uint32_t next = next_seen<Config>(bias_group, column + Config::kColumns, p_.problem);
+      const uint32_t next = bias_group.template next_seen<Config::kSide, Config::kColumns>(
+          column + Config::kColumns, p_.problem);
       const uint32_t plane = column / Config::kColumns * p_.bias.planes;
       load_block(bias_group, label_of(bias_group, column, next >= columns),
                  bias + plane * p_.bias.plane_size, bias_bytes);

@@ -94,7 +94,7 @@ class TopKWarp {
     int block = Config::blocks_of(work) - 1;
     if (block >= 0) load_rows(work);
 #pragma unroll 1
-    for (; block >= 0; --block, ++count_) {
+    for (; block >= 0; --block, odd_ = !odd_) {
       const int start = attention::Blocks<Config::kColumns>{work.columns}.start_of(block);
       for (int i = 0; i < Config::kLoaders; ++i) part(i).wait();
       differentiate(work, block, start + group() * kKeys);
@@ -123,7 +123,7 @@ class TopKWarp {
   }
 
   ANYATTN_DEVICE auto part(int index) const {
-    return tile::Ring(shared_.parts[index], shared_.part_barriers[index], count_);
+    return tile::Ring(shared_.parts[index], shared_.part_barriers[index], odd_);
   }
   ANYATTN_DEVICE const auto& keys() const {
     return reinterpret_cast<const typename Config::Keys&>(shared_.parts);
@@ -269,7 +269,7 @@ class TopKWarp {
   const typename Config::Params& p_;
   typename Config::Shared& shared_;
   const int warp_;
-  uint32_t count_ = 0;  // of blocks
+  bool odd_ = false;  // the blocks so far: a count would spill
   Statistics statistics_;
 };
 

@@ -117,7 +117,7 @@ class WideBackwardScorer : WideBackwardWarp<Config> {
 
   ANYATTN_DEVICE auto lse_delta() const {
     if constexpr (Config::kOfKeys) {
-      return attention::ColumnLseDelta{shared_.lse_delta[qk().slot()].items};
+      return attention::ColumnLseDelta<>{shared_.lse_delta[qk().slot()].items};
     } else {
       return attention::RowLseDelta(shared_.lse_delta[0].items + first_row());
     }
@@ -173,11 +173,22 @@ class WideBackwardScorer : WideBackwardWarp<Config> {
     rows_.release();
   }
 
+  /// A weight of 0 would not keep NaN out of a product.
+  ANYATTN_DEVICE void clear_padding(const Work& work, int block) const {
+    const int padding = attention::leading_padding<Config::kColumns>(work, block);
+    if (padding > 0) qk().front().clear_rows(padding), v_do().front().clear_rows(padding);
+  }
+
   /// The summers fill the tensor cores' gaps: with the last step's dQ while P is made, and with dV
   /// while dS is.
   ANYATTN_DEVICE void fused(const Work& work, const Held& held, Span unmasked, int last) {
     const int heads = ptx::uniform(work.column_heads.size());
     const auto as_it_is = [](auto&) {};
+#pragma unroll 1
+    for (int rank = 0; rank < 2; ++rank) {  // dQ sums over all the pair's keys
+      const int padding = attention::leading_padding(work, rank, tile::kGroupRows);
+      if (padding > 0) rows_.front().qk[rank].clear_rows(padding);
+    }
     const auto give_turn = [&] {
       if (ptx::elect_one()) shared_.dq_turn.arrive();
     };
@@ -194,6 +205,7 @@ class WideBackwardScorer : WideBackwardWarp<Config> {
       tile::finish<1>(scores);
       attention::to_weights(scores, p_.scale_log2, lse_delta());
       hide(scores);
+      if (!unmasked.contains(block)) clear_padding(work, block);
       write(weights(), first_row(), scores, as_it_is);
       tile::finish(dp);  // before dV can end, and free what this reads
       weights().publish();
@@ -280,9 +292,9 @@ class WideBackwardSummer : WideBackwardWarp<Config> {
 #pragma unroll 1
     for (int head = 0; block >= 0; Base::advance()) {
       kDv ? add_dv(sum) : add_dk(sum);
-      add_dq(work.coord_of_columns(
-          Blocks{work.columns}.start_of(block) + Base::warp_ * tile::kWarpRows,
-          work.column_heads.begin + head));
+      const int start = Blocks{work.columns}.start_of(block) + Base::warp_ * tile::kWarpRows;
+      add_dq({work.batch(), static_cast<int>(attention::accum_row(work, start, p_.problem)),
+              work.column_heads.begin + head, work.columns.end - start});
       if (++head == heads) head = 0, --block;
     }
     tile::Ring(shared_.rows, shared_.row_barriers).release();

@@ -21,7 +21,7 @@ constexpr core::Kernel kPlainKernels[] = {
     fused_backward<T, kPlain, 32,
         S{.warps = 4, .m_tiles = 2, .block_n = 32, .ctas_per_sm = 2, .buffering = kSingle}>(),
     fused_backward<T, kPlain, 64,
-        S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSingle}>(),
+        S{.warps = 4, .block_n = 64, .ctas_per_sm = 2, .buffering = kSingle}>(),
     fused_backward<T, kPlain, 128,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle}>(),
 };
@@ -34,6 +34,12 @@ constexpr core::Kernel kGeneralKernels[] = {
     split_backward<T, 128,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle}>(),
+};
+
+template <class T>
+constexpr core::Kernel kShortKernels[] = {
+    short_forward<T, 64, S{.warps = 1, .block_n = 16, .ctas_per_sm = 2, .buffering = kSingle}>(),
+    short_backward<T, 64, S{.warps = 1, .block_n = 16, .ctas_per_sm = 2, .buffering = kSingle}>(),
 };
 
 inline constexpr auto kWide = S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kStreamed,
@@ -49,6 +55,10 @@ constexpr core::Kernel kCommonKernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSliced, .slice = 128}>(),
     forward<T, kGeneral, kWidestKeys, kWide>(),
     split_backward<T, kWidestKeys, kWide, kWide, kWide>(),
+    jvp<T, 64, S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSliced}>(),
+    jvp<T, kWidestKeys,
+        S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kStreamed, .slice = 64,
+          .result = 128}>(),
 };
 
 inline constexpr auto kWideFloats = S{.warps = 4, .block_n = 32, .ctas_per_sm = 1,
@@ -68,6 +78,9 @@ constexpr core::Kernel kFloat32Kernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kSingle}>(),
     split_backward<T, kWidestKeys, kWideFloats, kWideFloats, kWideFloats>(),
+    jvp<T, kWidestKeys,
+        S{.warps = 4, .block_n = 32, .ctas_per_sm = 1, .buffering = kStreamed, .slice = 32,
+          .result = 64}>(),
 };
 // clang-format on
 

@@ -68,7 +68,7 @@ class BackwardCta : public Cta<Config> {
     for (int i = 0; i < kMTiles; ++i) {
       const auto lse_delta = [&] {
         if constexpr (Config::kOfKeys) {
-          return attention::ColumnLseDelta{of_queries + Config::first_column()};
+          return attention::ColumnLseDelta<>{of_queries + Config::first_column()};
         } else {
           return attention::RowLseDelta(of_queries + Config::first_row() + i * tile::kWarpRows);
         }

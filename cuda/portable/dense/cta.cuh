@@ -86,17 +86,18 @@ class Cta {
     sources.begin += index;
     job.last = sources.size() <= 1;
     attention::Work work = p_.scheduler.work(place, sources, problem, 1);
-    const int first_seen = work.columns.begin, column_head = work.column_heads.begin;
-    // dQ is added in whole fragments, so blocks start where those do, if need be before the
-    // sequence.
+    const int column_head = work.column_heads.begin;
+    job.seen.begin = work.columns.begin;
+    // dQ is added in whole fragments, so blocks start where those do.
     if (Config::kAddsDq && !work.columns.empty())
-      work.columns.begin -= (work.first_column + first_seen) % attention::AccumFragment::kRows;
+      work.columns.begin &= -attention::AccumFragment::kRows;
     static_cast<attention::Work&>(job.work) = work;
     Policy::complete(job.work, problem);
-    job.seen = {first_seen, job.work.columns.end};
+    job.seen.end = job.work.columns.end;
     if constexpr (Config::kAddsDq) {
-      job.dq = attention::first_fragment(problem.dq_accum, work.batch(),
-                                         work.first_column + job.work.columns.begin, column_head);
+      job.dq = attention::first_fragment(
+          problem.dq_accum, work.batch(),
+          attention::accum_row(work, job.work.columns.begin, problem), column_head);
     }
 #pragma unroll
     for (const Part part : {kQk, kVDo}) {

@@ -1,4 +1,4 @@
-// The portable dense kernels. Each list is a compile job of its own.
+// The portable dense kernels.
 #pragma once
 
 #include "core/plan/kernel.h"
@@ -9,6 +9,7 @@ core::KernelList dense_plain();
 core::KernelList dense_general();
 
 // These also serve Hopper.
+core::KernelList dense_short();
 core::KernelList dense_common();
 core::KernelList dense_float32();
 

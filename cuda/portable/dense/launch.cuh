@@ -5,8 +5,10 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/families/short_sequences.h"
 #include "portable/dense/backward.cuh"
 #include "portable/dense/forward.cuh"
+#include "portable/dense/jvp.cuh"
 #include "runtime/launch.cuh"
 #include "support/passes.h"
 #include "support/tile_scheduler.h"
@@ -16,8 +18,11 @@ namespace anyattn::portable {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     attention_kernel(const __grid_constant__ typename Config::Params p) {
+  isa::await_earlier_kernels();
   if (!p.scheduler.has(blockIdx.x, p.problem)) return;
-  using Pass = std::conditional_t<Config::kForward, ForwardCta<Config>, BackwardCta<Config>>;
+  using Pass = std::conditional_t<
+      Config::kJvp, JvpCta<Config>,
+      std::conditional_t<Config::kForward, ForwardCta<Config>, BackwardCta<Config>>>;
   Pass(p, *reinterpret_cast<Shared<Config>*>(isa::shared_memory())).run();
 }
 
@@ -31,7 +36,7 @@ void KernelConfig<Element, kHeadDim, Results, kShape, kScoring>::launch(
   support::prepare_scheduler(launch, kSide, kRows);
   runtime::launch<attention_kernel<KernelConfig>>(
       {launch.device, launch.context.stream, launch.of(kSide).workers, kThreads,
-       shared_bytes_for<Shared<KernelConfig>>(), core::ceil_div(width, kResult)},
+       shared_bytes_for<Shared<KernelConfig>>(), core::ceil_div(width, kResult), true},
       Params(launch));
 }
 
@@ -55,6 +60,12 @@ constexpr core::Kernel forward(double speed = 1) {
   using Config = KernelConfig<T, kDim, Attending, kShape, kScoring>;
   return support::forward_row<Config>(
       table_row<Config>(Config::kGeneral ? "portable_forward_general" : "portable_forward", speed));
+}
+
+template <class T, int kDim, Shape kShape>
+constexpr core::Kernel jvp() {
+  using Config = KernelConfig<T, kDim, Tangents, kShape, attention::kGeneral>;
+  return support::jvp_row<Config>(table_row<Config>("portable_jvp", 1));
 }
 
 using attention::Gradients;
@@ -86,6 +97,25 @@ constexpr core::Kernel split_backward(double speed = 1) {
                         Backward<T, kDim, kWithK, kK, kScoring>,
                         Backward<T, kDim, Gradients::kV, kV, kScoring>...>(
       "portable_backward_general", speed);
+}
+
+constexpr core::Kernel for_short_sequences(core::Kernel row, std::string_view name) {
+  row.family = &core::kShortSequences, row.offers = core::kShortSequencesOffers, row.name = name;
+  return row;
+}
+
+template <class T, int kDim, Shape kShape>
+constexpr core::Kernel short_forward() {
+  return for_short_sequences(forward<T, attention::kPlain, kDim, kShape>(),
+                             "portable_forward_short");
+}
+
+template <class T, int kDim, Shape kShape>
+constexpr core::Kernel short_backward() {
+  return for_short_sequences(
+      row_of_kernels<Backward<T, kDim, Gradients::kQ, kShape, attention::kPlain>,
+                     Backward<T, kDim, Gradients::kKV, kShape, attention::kPlain>>("", 1),
+      "portable_backward_short");
 }
 
 }  // namespace anyattn::portable

@@ -62,9 +62,19 @@ constexpr core::Kernel kGeneralKernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble}>(),
     split_backward<T, kWidestKeys, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
+    jvp<T, 64, S{.warps = 4, .block_n = 64, .ctas_per_sm = 2, .buffering = kSliced}>(),
+    jvp<T, 128, S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSliced}>(),
 };
 
-// From here on they also serve Hopper: for pages, wide heads and float32.
+// From here on they also serve Hopper: for short sequences, pages, wide heads and float32.
+template <class T>
+constexpr core::Kernel kShortKernels[] = {
+    short_forward<T, 64, S{.warps = 1, .block_n = 32, .ctas_per_sm = 16, .buffering = kSingle}>(),
+    short_forward<T, 128, S{.warps = 1, .block_n = 16, .ctas_per_sm = 12, .buffering = kSingle}>(),
+    short_backward<T, 64, S{.warps = 1, .block_n = 16, .ctas_per_sm = 12, .buffering = kSingle}>(),
+    short_backward<T, 128, S{.warps = 1, .block_n = 16, .ctas_per_sm = 8, .buffering = kSingle}>(),
+};
+
 template <class T>
 constexpr core::Kernel kCommonKernels[] = {
     forward<T, kGeneral, 64,
@@ -79,6 +89,9 @@ constexpr core::Kernel kCommonKernels[] = {
     forward<T, kGeneral, kWidestKeys, kWide>(),
     forward<T, kGeneral, kWidestKeys, kWideIn64K>(0.5),
     split_backward<T, kWidestKeys, kWide, kWide, kWide>(),
+    jvp<T, kWidestKeys,
+        S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kStreamed, .slice = 64,
+          .result = 128}>(),
 };
 
 inline constexpr auto kWideFloats = S{.warps = 4, .block_n = 32, .ctas_per_sm = 2,
@@ -100,6 +113,9 @@ constexpr core::Kernel kFloat32Kernels[] = {
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble}>(),
     split_backward<T, kWidestKeys, kWideFloats, kWideFloats, kWideFloats>(),
+    jvp<T, kWidestKeys,
+        S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kStreamed, .slice = 32,
+          .result = 128}>(),
 };
 // clang-format on
 

@@ -82,6 +82,7 @@ class SplitKvCta {
   ANYATTN_DEVICE SplitKvCta(const typename Config::Params& p, Shared& shared)
       : p_(p), shared_(shared) {}
 
+  /// One branch that ptxas cannot prove uniform makes it guard every shuffle of the mainloop.
   ANYATTN_DEVICE void run() const {
     isa::prefetch_argument(p_);
     if (threadIdx.x < isa::kLanes) p_.scheduler.prefetch(p_.problem);
@@ -116,7 +117,8 @@ class SplitKvCta {
         if (p_.reads_indices) continue;
       }
       take(job);
-      if (!persists && !job.work.continues) return;
+      __syncwarp();
+      if (!persists && !isa::uniform(job.work.continues)) return;
       step = isa::uniform(job.work.continues ? job.step + 1 : 0), index = isa::uniform(job.index);
     }
   }
@@ -125,10 +127,6 @@ class SplitKvCta {
   ANYATTN_DEVICE Job& job_in(Job& own) const {
     if constexpr (Config::kSharesJob) return shared_.job;
     if constexpr (!Config::kSharesJob) return own;
-  }
-
-  ANYATTN_DEVICE static bool agreed(bool holds) {
-    return Config::kSharesJob ? isa::uniform(holds) : holds;
   }
 
   ANYATTN_DEVICE uint32_t next(uint32_t index) const {
@@ -173,7 +171,7 @@ class SplitKvCta {
     const tile::PerRow scales = options_of(job, 0).log2();
     Softmaxes softmax = fresh(scales, std::make_index_sequence<Config::kMTiles>());
     typename Config::Result out = {};
-    if (!agreed(job.work.seen.empty())) mainloop(job, softmax, out);
+    if (!isa::uniform(job.work.seen.empty())) mainloop(job, softmax, out);
     if constexpr (Config::kPools) {
       __syncthreads();
       shared_.pool.put(Config::warp_n(), softmax[0].partials(), out[0]);
@@ -189,7 +187,7 @@ class SplitKvCta {
 
   ANYATTN_DEVICE void mainloop(const Job& job, Softmaxes& softmax,
                                typename Config::Result& out) const {
-    const int last = Blocks{job.work.columns}.count() - 1;
+    const int last = isa::uniform(Blocks{job.work.columns}.count() - 1);
     auto ready = options_of(job, 0).ready();
     LoaderFor<Config> loader({p_, job}, shared_.loader, last);
 #pragma unroll 1
@@ -217,11 +215,11 @@ class SplitKvCta {
 
   ANYATTN_DEVICE void finish(const Job& job, attention::PackedResult<kShare> result) const {
     result.first_column = Config::warp_n() * kShare;
-    if (agreed(job.work.resumes)) {
+    if (isa::uniform(job.work.resumes)) {
       p_.partials.resume(job.work, result);
       __syncthreads();
     }
-    if (result.first_row >= job.work.packed.rows) return;
+    if (isa::uniform(result.first_row >= job.work.packed.rows)) return;
     p_.partials.finish(job.work, result, p_.problem, [&](const auto& rows, int columns) {
       rows.template write<T>(result.out, columns);
     });

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
-from .._api import attention
+from .._api import attention, attention_jvp
 from . import libraries
 from .contenders import through_autograd
 from .formula import TOLERANCE, attend, compare, hidden_keys, require_shape
@@ -53,6 +53,7 @@ class Layer:
 
     pace: ClassVar[Pace] = QUICK
     sets_of_inputs: ClassVar[int] = 1
+    tf32: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return self.name
@@ -86,16 +87,17 @@ class Layer:
         return h100_floor(self.flops, traffic * (1 if self.passes == "forward" else 2))
 
     def entries(self, machine: Machine) -> dict[str, Entry]:
-        inputs = [machine.randn(shape, machine.dtype) for shape in self._shapes[:-1]]
-        dout = None if self.passes == "forward" else machine.randn(self._shapes[-1], machine.dtype)
+        dtype = "float32" if self.tf32 else machine.dtype
+        inputs = [machine.randn(shape, dtype) for shape in self._shapes[:-1]]
+        dout = None if self.passes == "forward" else machine.randn(self._shapes[-1], dtype)
         if self.reshape_scores:
             self.reshape_scores(*inputs[:2])
         options: Options = {"causal": self.causal, "window": self.window}
         if self.sinks:
-            options["sinks"] = machine.randn((self.heads,), machine.dtype)
+            options["sinks"] = machine.randn((self.heads,), dtype)
         if self.bias:
             shape = 1, self.heads, self.q_lengths[0], self._keys[0]
-            options["bias"] = machine.randn(shape, machine.dtype)
+            options["bias"] = machine.randn(shape, dtype)
         expected = functools.cache(functools.partial(self._expected, inputs, dout, options))
         check = functools.partial(self._check, expected, TOLERANCE[machine.dtype])
         given = *inputs, dout
@@ -190,6 +192,7 @@ class Packed(Layer):
         offsets = libraries.offsets_of(self.q_lengths, q)
         theirs: Options = {**options, "packing": libraries.Packing(offsets, max(self.q_lengths))}
         ours = options | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+        ours |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(self.q_lengths))
         return {
             OURS: functools.partial(attention, **ours),
             "FA2": functools.partial(libraries.fa2_packed, **theirs),
@@ -221,4 +224,49 @@ class Padded(Layer):
         return {
             OURS: functools.partial(attention, mask=mask, **options),
             "anyattn kv_lengths": functools.partial(attention, kv_lengths=lengths, **options),
+        }
+
+
+class Tf32(Layer):
+    """In float32, with TF32 allowed and without."""
+
+    tf32 = True
+
+    def _contenders(self, q: Any, options: Options) -> dict[str, Forward]:
+        return {
+            OURS: functools.partial(attention, precision="tf32", **options),
+            "anyattn float32": functools.partial(attention, precision="float32", **options),
+        }
+
+
+class Jvp(Layer):
+    """Forward mode with its primal, beside the forward pass alone."""
+
+    def entries(self, machine: Machine) -> dict[str, Entry]:
+        inputs, tangents = (
+            [machine.randn(shape, machine.dtype) for shape in self._shapes[:-1]] for _ in range(2)
+        )
+
+        def moved(step: float) -> list[tuple[int, Any, Any]]:
+            given = [x.double() + step * t.double() for x, t in zip(inputs, tangents, strict=True)]
+            return self._expected(given, None, {})
+
+        def differences(step: float = 1e-5) -> list[tuple[int, Any, Any]]:
+            pairs = zip(moved(step), moved(-step), strict=True)
+            return [(i, at, (a - b) / (2 * step)) for (i, at, a), (_, _, b) in pairs]
+
+        def entry(call: Callable[[], Any], expected: Callable[[], Any]) -> Entry:
+            return Entry(
+                lambda: call, functools.partial(self._check, expected, TOLERANCE[machine.dtype])
+            )
+
+        q, k, v = inputs
+        return {
+            OURS: entry(
+                lambda: attention_jvp(q, k, v, tangents=tangents, causal=self.causal)[1],
+                differences,
+            ),
+            "anyattn forward": entry(
+                lambda: attention(q, k, v, causal=self.causal), lambda: moved(0)
+            ),
         }

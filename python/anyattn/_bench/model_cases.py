@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from .layers import Documents, Layer, Packed, Padded
+from .layers import Documents, Jvp, Layer, Packed, Padded, Tf32
 from .workload import spread
 
 _LLAMA = Layer("llama3-8b", (8192,) * 2, 32, 8, 128, causal=True)
@@ -43,6 +43,21 @@ MASKS = [
     Documents("masks documents", _DOCUMENTS, 32, 8, 128, causal=True),
     Padded("masks padding", (2048,) * 32, 16, 16, 64, kv_lengths=spread(32, 256, 2048)),
 ]
+
+SHORT = [
+    *(Layer(f"{n} tokens", (n,) * (65536 // n), 8, 8, 64) for n in (16, 32, 64, 128)),
+    Layer("32 tokens d128", (32,) * 2048, 4, 4, 128),
+    Packed("8 to 32 packed", spread(4096, 8, 32), 8, 8, 64),
+    Packed("16 to 128 packed", spread(1024, 16, 128), 8, 8, 64),
+]
+
+JVP = [
+    Jvp(f"b4 s4096 d{dim} {mask}", (4096,) * 4, 2048 // dim, 2048 // dim, dim, mask == "causal")
+    for dim in (64, 128)
+    for mask in ("full", "causal")
+]
+
+TF32 = [Tf32("boltz diffusion", (1024,) * 5, 16, 16, 48, bias=True)]
 
 
 def _slope(last: int, q: Any, k: Any) -> None:

@@ -17,7 +17,10 @@ CACHES = ("k_cache", "v_cache")
 WRITTEN = ("out", *CACHES)  # the caller's arrays that a copy cannot stand in for
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _FLOATS = ("float32", "float64", "float16", "bfloat16")
-LIKE_Q = ("q", "k", "v", "out", "dq", "dk", "dv", "dout")  # [*batch, tokens, heads, dim]
+# [*batch, tokens, heads, dim]: each of these, its gradient and its tangent.
+LIKE_Q = tuple(kind + name for kind in ("", "d", "t") for name in ("q", "k", "v", "out"))
+TANGENTS = ("tq", "tk", "tv")
+NO_TANGENT = "attention: {} has a tangent, and forward mode takes only those of q, k and v."
 NO_SLOPE_GRADIENT = (
     "attention: alibi_slopes has no gradient. {} them, or to learn them, pass the distances times "
     "the slopes as bias."
@@ -40,7 +43,7 @@ def with_heads_swapped(
 
 @dataclass  # an older torch.compile cannot trace a named tuple's properties
 class Call:
-    """Either pass. Arrays and options have the names that the C++ API gives them."""
+    """Any pass. Arrays and options have the names that the C++ API gives them."""
 
     arrays: dict[str, Any]  # the inputs, the options that are arrays, and any `out=`
     settings: dict[str, Any]  # the other options
@@ -52,12 +55,19 @@ class Call:
         return "dout" in self.arrays
 
     @property
+    def is_derivative(self) -> bool:
+        """Whether it is a backward pass, or forward mode's. Those take a forward call's results."""
+        return "lse" in self.arrays
+
+    @property
     def value_dim(self) -> Any:
         return self.arrays["v"].shape[-1] if "v" in self.arrays else self.settings["v_dim"]
 
     @property
     def recorded(self) -> tuple[str, ...]:
-        """The results of a forward call that is traced or differentiated, which always has lse."""
+        """The results of a call that is traced or differentiated. A forward one always has lse."""
+        if self.is_derivative:
+            return self.results
         return ("out", "lse", "max") if "max" in self.results else ("out", "lse")
 
     @property
@@ -74,7 +84,7 @@ class Call:
     @property
     def given_out(self) -> Any:
         """The caller's array for the result, or None."""
-        return None if "dout" in self.arrays else self.arrays.get("out")
+        return None if "lse" in self.arrays else self.arrays.get("out")
 
 
 def require_axes(call: Call, mapped: int = 0) -> None:
@@ -86,7 +96,7 @@ def require_axes(call: Call, mapped: int = 0) -> None:
 
 def result_shapes(call: Call) -> dict[str, tuple[Any, ...]]:
     """The core's rule, over sizes that may be symbolic."""
-    if call.is_backward:
+    if call.is_derivative:
         return {name: tuple(call.arrays[name[1:]].shape) for name in call.results}
     *batch, queries, heads, _ = call.arrays["q"].shape
     out = (*batch, queries, heads, call.value_dim)
@@ -245,7 +255,9 @@ def output_layouts(arguments: dict[str, Any], call: Call) -> dict[str, Layout]:
     """Check the inputs, and return the results that remain to be allocated."""
     natural = _core.output_layouts(arguments)
     layouts: dict[str, Layout] = {name: natural[name] for name in call.results}
-    return layouts if call.is_backward else with_out(layouts, arguments.get("out"), call.out_dtype)
+    return (
+        layouts if call.is_derivative else with_out(layouts, arguments.get("out"), call.out_dtype)
+    )
 
 
 def plan_call(

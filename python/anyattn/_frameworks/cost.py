@@ -30,4 +30,4 @@ def flops(call: Call, scores: Any = None) -> Any:
             keys //= max(call.arrays["cu_seqlens_k"].shape[0] - 1, 1)
         scores = math.prod(q.shape[:-2]) * listed_keys(call, keys)
     heads, dim, value_dim = q.shape[-2], q.shape[-1], call.value_dim
-    return 2 * heads * scores * (3 * dim + 2 * value_dim if call.is_backward else dim + value_dim)
+    return 2 * heads * scores * (3 * dim + 2 * value_dim if call.is_derivative else dim + value_dim)

@@ -35,7 +35,7 @@ def run_batched(
         if name in AFTER_BATCH:  # whose axes line up from the right
             missing = q.ndim - 3 + len(AFTER_BATCH[name]) - array.ndim
             array = array.reshape((array.shape[0], *[1] * missing, *array.shape[1:]))
-        broadcasts = name in ("k", "v", "seed", *AFTER_BATCH)
+        broadcasts = name in ("k", "v", "seed", *AFTER_BATCH) and f"t{name}" not in call.arrays
         if broadcasts and f"d{name}" not in call.results:  # else its gradient would be summed
             return array
         return broadcast_to(array, (size, *array.shape[1:]))

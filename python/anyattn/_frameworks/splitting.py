@@ -13,7 +13,7 @@ from .._options import AFTER_BATCH, DESCALES, OFFSETS
 from . import mapping
 from .base import Call, result_shapes
 
-_KEY_SIDE = ("k", "v", "dk", "dv")
+_KEY_SIDE = ("k", "v", "dk", "dv", "tk", "tv")
 HEADS, KEY_HEADS = "h", "g"
 
 # A name for each of an array's axes that can be split, the same in every array, and else None.
@@ -46,7 +46,7 @@ def label_axes(call: Call) -> dict[str, Labels]:
     def labels(name: str, shape: tuple[int, ...]) -> Labels | None:
         if name in OFFSETS or len(shape) == 0:
             return [None] * len(shape)
-        name = name[1:] if name in ("dbias", "dsinks", "dlse") else name
+        name = name[1:] if name in ("dbias", "dsinks", "dlse", "tlse") else name
         paged = name in _KEY_SIDE and "page_table" in shapes
         axes: list[tuple[str | None, int]] = [] if paged else [*leading]
         if name == "seed":
@@ -109,5 +109,5 @@ def splitting_axes(split: Split) -> list[Any]:
 def key_head_axes(labels: Mapping[str, Labels]) -> dict[str, int]:
     """Return the inputs that have an axis of key heads, with that axis."""
     options = {"indices": -2, **dict.fromkeys(DESCALES, -1)}
-    rows = {name: -2 for name in ("k", "v") if name in labels}
+    rows = {name: -2 for name in ("k", "v", "tk", "tv") if name in labels}
     return {**rows, **{n: x for n, x in options.items() if KEY_HEADS in labels.get(n, ())}}

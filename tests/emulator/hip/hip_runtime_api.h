@@ -1,4 +1,4 @@
-// As much of HIP's runtime as anyattn calls. Device 0 is a gfx942 and device 1 a gfx90a. Their
+// As much of HIP's runtime as anyattn calls. Its devices are a gfx942, a gfx90a and a gfx950. Their
 // memory is the host's, and work is done when its call returns.
 #pragma once
 

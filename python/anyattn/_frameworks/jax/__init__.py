@@ -9,16 +9,17 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from ... import _core
 from ..._info import CPU
 from ..._options import DESCALES, FIELDS, from_list
 from .. import mapping
-from ..base import DIFFERENTIABLE, NO_SLOPE_GRADIENT, Call, Framework, plan_either
+from ..base import DIFFERENTIABLE, NO_SLOPE_GRADIENT, NO_TANGENT, Call, Framework, plan_either
 from ..layouts import check_out_dtype
 from ..merging import Parts, merge_formula, plan_merge
 from . import ffi, sharding
+from .linear import Linear
 from .marker import marked
 
 Arrays = dict[str, Any]
@@ -39,13 +40,20 @@ def refuse_learned_slopes(*_: Any) -> NoReturn:
     raise _core.UnsupportedError(NO_SLOPE_GRADIENT.format("Call jax.lax.stop_gradient on"))
 
 
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise _core.UnsupportedError(
+        "attention: there is no second derivative. Pass the inputs of the inner jax.grad, or the "
+        "tangent of jax.jvp, through jax.lax.stop_gradient, or use the plain formula for this term."
+    )
+
+
 def named_for_remat(results: Any) -> Any:
     """A policy that saves this name spares the backward pass from running the forward again."""
     return jax.tree.map(lambda x: checkpoint_name(x, "anyattn"), results)
 
 
 def _launch(call: Call) -> Arrays:
-    """Run either pass, with a rule for vmap and no derivative."""
+    """Run any pass, with a rule for vmap and no derivative."""
     ffi.check(call)
     template = call.changed(arrays={})
 
@@ -63,55 +71,52 @@ def _launch(call: Call) -> Arrays:
             results = mapping.run_batched(whole, size, FRAMEWORK, jax.numpy.broadcast_to, _launch)
         return results, dict.fromkeys(results, True)
 
-    def refuse(primals: Any, tangents: Any) -> NoReturn:
-        raise _core.UnsupportedError(
-            "attention: there is no second derivative. Pass the inputs of the inner jax.grad "
-            "through jax.lax.stop_gradient, or use the plain formula for this term."
-        )
-
     final = jax.custom_jvp(lambda arrays: mappable(marked(template.changed(arrays=arrays))))
-    final.defjvp(refuse)
+    final.defjvp(_refuse_second_derivative)
     return dict(final(call.arrays))
 
 
+def _derivative(settings: dict[str, Any]) -> Linear:
+    def forward_mode(saved: Arrays, tangents: Arrays) -> Arrays:
+        for name in sorted(tangents.keys() - set("qkv")):
+            raise _core.UnsupportedError(NO_TANGENT.format(name))
+        given = {f"t{name}": x for name, x in tangents.items()}
+        results = _launch(Call(saved | given, settings, ("tout", "tlse")))
+        return {name[1:]: x for name, x in results.items()}
+
+    def backward(saved: Arrays, cotangents: Arrays, wanted: tuple[str, ...]) -> Arrays:
+        given = {f"d{name}": x for name, x in cotangents.items()}
+        arrays = {"dout": jax.numpy.zeros_like(saved["out"])} | saved | given
+        results = _launch(Call(arrays, settings, tuple(f"d{name}" for name in wanted)))
+        return {name[1:]: x for name, x in results.items()}
+
+    return Linear(("out", "lse"), forward_mode, backward, _refuse_second_derivative)
+
+
 def _differentiable(call: Call) -> Arrays:
-    """The shape of an empty residual tells the backward rule which inputs were perturbed. The
-    residuals' structure cannot: JAX keeps only the latest, which would mislead a cached trace."""
-    template, names = call.changed(arrays={}), tuple(call.arrays)
+    template = call.changed(arrays={})
     swap = functools.partial(ffi.swapped_if_heads_first, call.settings)
 
-    def forward(primals: Arrays) -> tuple[Arrays, tuple[Arrays, Any]]:
-        perturbed = {name for name, x in primals.items() if x.perturbed}
+    def differentiate(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
+        (arrays,), (given,) = primals, tangents
+        perturbed = {name for name, x in given.items() if not isinstance(x, SymbolicZero)}
         if "alibi_slopes" in perturbed:
             refuse_learned_slopes()
         for name in perturbed.intersection(DESCALES):
             raise _core.UnsupportedError(
                 f"attention: {name} has no gradient. Call jax.lax.stop_gradient on it."
             )
-        wanted = jax.numpy.zeros((0, *(int(name in perturbed) for name in DIFFERENTIABLE)))
-        arrays = {name: x.value for name, x in primals.items()}
-        results = _launch(template.changed(arrays=arrays, results=template.recorded))
+        results = _differentiable(template.changed(arrays=arrays, results=template.recorded))
         results = swap(named_for_remat(swap(results)))  # as they lie in memory
-        saved = arrays | {name: results[name] for name in ("out", "lse")}
-        return {name: results[name] for name in template.results}, (saved, wanted)
+        found = {name: zero_from_primal(x, symbolic_zeros=True) for name, x in results.items()}
+        if given := {name: given[name] for name in DIFFERENTIABLE if name in perturbed}:
+            saved = arrays | {name: results[name] for name in ("out", "lse")}
+            found |= _derivative(template.settings)(saved, given)
+        return {n: results[n] for n in template.results}, {n: found[n] for n in template.results}
 
-    def backward(residuals: tuple[Arrays, Any], cotangents: Arrays) -> tuple[Arrays]:
-        saved, wanted = residuals
-        gradients = tuple(
-            f"d{n}" for n, on in zip(DIFFERENTIABLE, wanted.shape[1:], strict=True) if on
-        )
-        given = {f"d{n}": x for n, x in cotangents.items() if not isinstance(x, SymbolicZero)}
-        given.pop("dmax", None)
-        arrays = {"dout": jax.numpy.zeros_like(saved["out"])} | saved | given
-        results = _launch(Call(arrays, template.settings, gradients)) if gradients else {}
-        return ({name: results.get(f"d{name}") for name in names},)
-
-    attend = jax.custom_vjp(lambda arrays: _launch(template.changed(arrays=arrays)))
-    attend.defvjp(forward, backward, symbolic_zeros=True)
-    results = dict(attend(call.arrays))
-    if "max" in results:
-        results["max"] = jax.lax.stop_gradient(results["max"])
-    return results
+    attend = jax.custom_jvp(lambda arrays: _launch(template.changed(arrays=arrays)))
+    attend.defjvp(differentiate, symbolic_zeros=True)
+    return dict(attend(call.arrays))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -120,7 +125,7 @@ def attention(
 ) -> Arrays:
     swap = functools.partial(ffi.swapped_if_heads_first, dict(settings))
     call = Call(swap(sharding.varying_alike(arrays)), dict(settings), results, out_dtype)
-    return swap(_launch(call) if call.is_backward else _differentiable(call))
+    return swap(_launch(call) if call.is_derivative else _differentiable(call))
 
 
 @functools.partial(jax.jit, static_argnums=1)

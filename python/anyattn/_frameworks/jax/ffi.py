@@ -83,7 +83,7 @@ def check(call: Call) -> None:
 
 
 def result_types(call: Call) -> dict[str, Any]:
-    if call.is_backward:
+    if call.is_derivative:
         dtypes = {name: call.arrays[name[1:]].dtype for name in call.results}
     else:
         usual = call.arrays["q"].dtype.name.replace("float8_e4m3fn", "bfloat16")

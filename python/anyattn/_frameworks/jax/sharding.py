@@ -135,7 +135,7 @@ def _partitioned(call: Call) -> dict[str, Any]:
     mesh = next((x.mesh for x in typed.values() if x.mesh.explicit_axes), None)
     if mesh is None:
         return dict(launch(call.arrays))
-    if call.is_backward:
+    if call.is_derivative:
         wanted = {name: NamedSharding(mesh, typed[name[1:]].spec) for name in call.results}
     else:
         usual = label_axes(call.changed(settings=call.settings | {"dropout": 0.0}))

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ... import _core, _options, _values
-from ..base import NO_SLOPE_GRADIENT, Call, with_heads_swapped
+from ..base import NO_SLOPE_GRADIENT, TANGENTS, Call, with_heads_swapped
 from ..merging import Parts
 from . import autograd, inference, jagged, partitioner  # noqa: F401
 from .tensors import (
@@ -46,7 +46,7 @@ def autocast(call: Call) -> Call:
     follows = "page_table" in call.arrays and cached is not torch.float8_e4m3fn
     dtype = cached if follows else torch.get_autocast_dtype(device)
     arrays = {
-        name: x.to(dtype) if name in ("q", "k", "v") and x.dtype in _AUTOCAST else x
+        name: x.to(dtype) if name in ("q", "k", "v", *TANGENTS) and x.dtype in _AUTOCAST else x
         for name, x in call.arrays.items()
     }
     return Call(arrays, call.settings, call.results, call.out_dtype)
@@ -55,15 +55,6 @@ def autocast(call: Call) -> Call:
 def _with_fresh_seed(call: Call) -> Call:
     seed = fresh_seed(call.arrays["q"].device)
     return Call({**call.arrays, "seed": seed}, call.settings, call.results, call.out_dtype)
-
-
-def _refuse_tangents(call: Call) -> None:
-    for name, tensor in call.arrays.items():
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise _core.UnsupportedError(
-                f"attention: {name} has a tangent, and there is no forward-mode derivative. Use "
-                "reverse mode."
-            )
 
 
 def refuse_learned_slopes(slopes: torch.Tensor | None) -> None:
@@ -78,8 +69,6 @@ def _refuse_learned_descales(call: Call) -> None:
 
 
 def _prepared(call: Call) -> Call:
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(call)
     refuse_learned_slopes(call.arrays.get("alibi_slopes"))
     if call.arrays["k"].dtype is torch.float8_e4m3fn:
         _refuse_learned_descales(call)
@@ -156,6 +145,11 @@ class PyTorch(Tensors):
                 raise ValueError(
                     f"attention: out cannot be used under autodiff, and {name} needs a gradient. "
                     "Use the result, or call it under torch.no_grad()."
+                )
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise ValueError(
+                    f"attention: out cannot be used under autodiff, and {name} has a tangent. Use "
+                    "the result."
                 )
         if not autograd.is_traced(call):
             return self.launch(call)

@@ -1,18 +1,20 @@
 """PyTorch's autodiff.
 
-The one formula is registered three ways: with the operators, for traced graphs; in Functions of the
-kind that `torch.func` needs; and in one of the older kind, which costs an eager call less.
+Reverse mode's one formula is registered three ways: with the operators, for traced graphs; in
+Functions of the kind that `torch.func` needs; and in one of the older kind, which costs an eager
+call less. Only the second way has forward mode.
 """
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack
+from torch.autograd import forward_ad
 
 from ... import _core
-from ..base import DIFFERENTIABLE, Call
+from ..base import DIFFERENTIABLE, NO_TANGENT, TANGENTS, Call
 from . import flops, ops
 from .tensors import TENSORS
 
@@ -20,29 +22,28 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def run(call: Call) -> dict[str, Any]:
-    """Run a call that has no `out=`, recording it if any input needs a gradient."""
+    """Run a call that has no `out=`, recording it if any input has a derivative."""
+    may_be_dual = forward_ad._current_level >= 0
     if torch.compiler.is_compiling() or torch._C._is_tracing():
-        if not torch._C._are_functorch_transforms_active():
+        if not (may_be_dual or torch._C._are_functorch_transforms_active()):
             return ops.dispatch(call)
         from .compiled_func import record as apply
-    elif not _needs_gradient(call):
+    elif not (may_be_dual or _needs_gradient(call)):
         return _run_unrecorded(call)
-    elif call.is_backward or is_traced(call):
+    elif may_be_dual or call.is_derivative or is_traced(call):
         if is_functionalized():  # which no Function can be, so the operator's own formula serves
             return _run_unrecorded(call)
         apply = record
     else:
         output = _Eager.apply(*map(call.arrays.get, DIFFERENTIABLE), call)  # type: ignore[no-untyped-call]
         return dict(zip(call.recorded, output, strict=True))
-    names = call.results if call.is_backward else call.recorded
-    output = apply(call.is_backward, "max" in names, *ops.flatten(call))
+    output = apply(ops.name_of(call), *ops.flatten(call))
     # Under vmap, a Function's mark on a result that has no gradient is lost.
-    return {n: x.detach() if n == "max" else x for n, x in zip(names, output, strict=True)}
+    return {n: x.detach() if n == "max" else x for n, x in zip(call.recorded, output, strict=True)}
 
 
-def record(backward: bool, with_max: bool, *arguments: Any) -> Any:
-    function: Any = _Backward if backward else _ForwardWithMax if with_max else _Forward
-    return function.apply(*arguments)
+def record(operator: str, *arguments: Any) -> Any:
+    return _FUNCTIONS[operator].apply(*arguments)
 
 
 def _needs_gradient(call: Call) -> bool:
@@ -88,6 +89,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     _save_call(ctx, ops.forward_call(*inputs), output, ops.FORWARD_ARRAYS)
 
 
+def _save_for_both_modes(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    _save(ctx, inputs, output)
+    ctx.save_for_forward(*ops.forward_call(*inputs).arrays.values(), *output[:2])
+
+
 def _save_call(
     ctx: Any, call: Call, output: tuple[Any, ...], inputs: tuple[str | None, ...]
 ) -> None:
@@ -109,6 +115,15 @@ def _differentiate(ctx: Any, dout: Any, dlse: Any, dmax: Any = None) -> tuple[An
     return tuple(results.get(f"d{name}") if needs else None for name, needs in needed)
 
 
+def _push_forward(ctx: Any, *tangents: Any) -> tuple[Any, Any]:
+    given = {f"t{n}": x for n, x in zip(ctx.inputs, tangents, strict=True) if n and x is not None}
+    for name in sorted(given.keys() - TANGENTS):
+        raise _core.UnsupportedError(NO_TANGENT.format(name[1:]))
+    arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    results = run(Call(arrays | given, ctx.settings, ("tout", "tlse")))
+    return results["tout"], results["tlse"]
+
+
 def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
 
@@ -122,10 +137,10 @@ def _refuse_when_run(ctx: Any, first: Any, *others: Any) -> tuple[Any, ...]:
     )
 
 
-def _refuse(like: torch.Tensor, grad: torch.Tensor) -> NoReturn:
+def _refuse(ctx: Any, *tangents: Any) -> Any:
     raise _core.UnsupportedError(
         "attention: there is no second derivative. Detach the first, or use the plain formula for "
-        "this term."
+        "this term. With dual tensors, run the backward pass after their level has ended."
     )
 
 
@@ -143,8 +158,9 @@ class _Eager(torch.autograd.Function):
 
 class _Forward(torch.autograd.Function):
     generate_vmap_rule = True
-    setup_context = staticmethod(_save)
+    setup_context = staticmethod(_save_for_both_modes)
     backward = staticmethod(_differentiate)
+    jvp = staticmethod(_push_forward)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
@@ -156,17 +172,35 @@ class _ForwardWithMax(_Forward):
     def forward(*arguments: Any) -> tuple[Any, ...]:
         return tuple(_run_unrecorded(ops.forward_with_max_call(*arguments)).values())
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+        return *_push_forward(ctx, *tangents), None
+
 
 class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
     setup_context = staticmethod(_save_tensors)
     backward = staticmethod(_refuse_when_run)
+    jvp = staticmethod(_refuse)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
         return tuple(_run_unrecorded(ops.backward_call(*arguments)).values())
 
 
+class _Jvp(_Backward):
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Any, ...]:
+        return tuple(_run_unrecorded(ops.jvp_call(*arguments)).values())
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "forward": _Forward,
+    "forward_with_max": _ForwardWithMax,
+    "backward": _Backward,
+    "jvp": _Jvp,
+}
+torch.library.register_autograd("anyattn::jvp", _refuse_when_run, setup_context=_save_tensors)
 torch.library.register_autograd("anyattn::forward", _differentiate, setup_context=_save)
 torch.library.register_autograd("anyattn::forward_with_max", _differentiate, setup_context=_save)
 torch.library.register_autograd("anyattn::backward", _refuse_when_run, setup_context=_save_tensors)

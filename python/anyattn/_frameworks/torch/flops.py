@@ -28,6 +28,7 @@ def _add_to(registry: dict[Any, Any]) -> None:
     for operator in torch.ops.anyattn.forward, torch.ops.anyattn.forward_with_max:
         registry.setdefault(operator, partial(_count, ops.forward_call))
     registry.setdefault(torch.ops.anyattn.backward, partial(_count, ops.backward_call))
+    registry.setdefault(torch.ops.anyattn.jvp, partial(_count, ops.jvp_call))
 
 
 def declare() -> None:

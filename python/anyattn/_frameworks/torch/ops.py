@@ -1,4 +1,4 @@
-"""The operators that stand for the two passes in PyTorch's traced graphs and under `vmap`.
+"""The operators that stand for the passes in PyTorch's traced graphs and under `vmap`.
 
 Exported programs store their names and arguments, so a new argument goes last, with a default. A
 new result takes a new operator.
@@ -14,7 +14,7 @@ from torch.fx.experimental import symbolic_shapes
 
 from ..._options import FIELDS
 from .. import mapping
-from ..base import Call, plan_call, require_axes, result_shapes
+from ..base import TANGENTS, Call, plan_call, require_axes, result_shapes
 from .stand_ins import stand_ins
 from .tensors import TENSORS, refuse_wrappers
 
@@ -27,6 +27,7 @@ _ARRAYS = tuple(name for name, is_array in _OPTION_NAMES if is_array)
 _SETTINGS = tuple(name for name, is_array in _OPTION_NAMES if not is_array)
 _FORWARD_INPUTS = ("q", "k", "v")
 _BACKWARD_INPUTS = ("dout", "q", "k", "v", "out", "lse", "dlse")
+_JVP_INPUTS = ("q", "k", "v", "out", "lse", *TANGENTS)
 # The array that each of the forward operator's arguments is, if it is one.
 FORWARD_ARRAYS = (
     *_FORWARD_INPUTS,
@@ -42,16 +43,23 @@ def refuse_unknown(given: dict[str, Any], known: tuple[str, ...]) -> None:
             raise TypeError(f"attention: PyTorch's operator has no argument {name!r} of that kind.")
 
 
+def name_of(call: Call) -> str:
+    """Return the name of a call's operator."""
+    if call.is_derivative:
+        return "backward" if call.is_backward else "jvp"
+    return "forward_with_max" if "max" in call.results else "forward"
+
+
 def flatten(call: Call) -> list[Any]:
     """Return a call as its operator's arguments."""
     arrays, settings = call.arrays, call.settings
-    refuse_unknown(arrays, (_BACKWARD_INPUTS if call.is_backward else _FORWARD_INPUTS) + _ARRAYS)
+    inputs = _PASSES[name_of(call)][0]
+    refuse_unknown(arrays, inputs + _ARRAYS)
     refuse_unknown(settings, _SETTINGS)
     refuse_wrappers(arrays)
     options = [(arrays if is_array else settings).get(name) for name, is_array in _OPTION_NAMES]
-    if call.is_backward:
-        return [*(arrays.get(name) for name in _BACKWARD_INPUTS), " ".join(call.results), *options]
-    return [arrays["q"], arrays["k"], arrays.get("v"), call.out_dtype, *options]
+    between = " ".join(call.results) if call.is_derivative else call.out_dtype
+    return [*(arrays.get(name) for name in inputs), between, *options]
 
 
 def forward_call(*arguments: Any) -> Call:
@@ -69,6 +77,11 @@ def backward_call(*arguments: Any) -> Call:
     return Call(arrays, settings, tuple(wanted.split()))
 
 
+def jvp_call(*arguments: Any) -> Call:
+    arrays, wanted, settings = _unflatten(_JVP_INPUTS, arguments)
+    return Call(arrays, settings, tuple(wanted.split()))
+
+
 def _unflatten(
     inputs: Sequence[str], arguments: Sequence[Any]
 ) -> tuple[dict[str, Any], Any, dict[str, Any]]:
@@ -83,10 +96,8 @@ def _unflatten(
 
 def dispatch(call: Call) -> dict[str, Any]:
     """Run a call through its operator."""
-    if call.is_backward:
-        return dict(zip(call.results, backward(*flatten(call)), strict=True))
-    operator = forward_with_max if "max" in call.results else forward
-    return dict(zip(call.recorded, operator(*flatten(call)), strict=True))
+    results = _PASSES[name_of(call)][1](*flatten(call))
+    return dict(zip(call.recorded, results, strict=True))
 
 
 def _empty_in_order(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -106,7 +117,7 @@ def _fake(call: Call) -> dict[str, Any]:
     if arguments := stand_ins({"q": q} | call.arrays, call.settings):
         plan_call(arguments, call, "baseline")
     require_axes(call)
-    if call.is_backward:
+    if call.is_derivative:
         inputs = {name: call.arrays[name[1:]] for name in call.results}
         return {name: _empty_in_order(x, x.shape, x.dtype) for name, x in inputs.items()}
     shapes = result_shapes(call)
@@ -163,3 +174,16 @@ backward = _define(
     backward_call,
     list,
 )
+jvp = _define(
+    "jvp",
+    "(Tensor q, Tensor k, Tensor? v, Tensor out, Tensor lse, Tensor? tq, Tensor? tk, Tensor? tv, "
+    f"str wanted, {_OPTION_SCHEMA}) -> Tensor[]",
+    jvp_call,
+    list,
+)
+_PASSES: dict[str, tuple[tuple[str, ...], Any]] = {
+    "forward": (_FORWARD_INPUTS, forward),
+    "forward_with_max": (_FORWARD_INPUTS, forward_with_max),
+    "backward": (_BACKWARD_INPUTS, backward),
+    "jvp": (_JVP_INPUTS, jvp),
+}

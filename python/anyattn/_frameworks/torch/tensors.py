@@ -36,7 +36,7 @@ def under_deterministic_switch(call: Call) -> Call:
 def lacks_seed(call: Call) -> bool:
     return (
         call.drops
-        and not call.is_backward
+        and not call.is_derivative
         and "seed" not in call.arrays
         and "seed" not in call.settings
     )
