@@ -107,6 +107,20 @@ bool pads_heads(const Problem& p, const Kernel& kernel) {
   return 4 * (p.dim + p.value_dim) <= 3 * (kernel.max_dim + kernel.max_value_dim);
 }
 
+/// For sequences with different numbers of queries, which the host cannot see.
+bool pays_for_a_mix(const Problem& p, const Kernel& kernel, const Device& device) {
+  // Keys that are as many as the queries, or few, are no cache.
+  const bool on_cache =
+      p.page_table.present ||
+      (p.varlen(Side::kKeys) ? p.keys >= 2 * int64_t{p.queries} : p.keys >= kOverheadKeys);
+  // Packed documents that fill a tile on average leave GQA packing little padding to save.
+  const bool fills_tiles = mean_tokens(p, Side::kQueries) >= kernel.tile.queries;
+  if (!on_cache && p.varlen(Side::kKeys) && fills_tiles && is_hoppers(kernel)) return false;
+  const bool only_prefill = mean_rows(p) >= 8 * int64_t{kernel.tile.queries};
+  return (on_cache && !reads_scores(p) && !(only_prefill && pads_heads(p, kernel))) ||
+         beats_dense(p, kernel, device);
+}
+
 bool pays(const Problem& p, const Kernel& kernel, const Device& device) {
   const bool paged = p.page_table.present;
   if (is_wide(kernel)) return true;
@@ -125,16 +139,7 @@ bool pays(const Problem& p, const Kernel& kernel, const Device& device) {
   if (narrow) return mean_rows(p) <= kDecodingRows && beats_dense(p, kernel, device);
   const bool mixes =
       p.batch.product() > 1 && (p.varlen(Side::kQueries) || (paged && p.q_lengths.present));
-  if (!mixes) return beats_dense(p, kernel, device);
-  // The host cannot see the mix. Keys that are as many as the queries, or few, are no cache.
-  const bool on_cache =
-      paged || (p.varlen(Side::kKeys) ? p.keys >= 2 * int64_t{p.queries} : p.keys >= kOverheadKeys);
-  // Packed documents that fill a tile on average leave GQA packing little padding to save.
-  const bool fills_tiles = mean_tokens(p, Side::kQueries) >= kernel.tile.queries;
-  if (!on_cache && p.varlen(Side::kKeys) && fills_tiles && is_hoppers(kernel)) return false;
-  const bool only_prefill = mean_rows(p) >= 8 * int64_t{kernel.tile.queries};
-  return (on_cache && !reads_scores(p) && !(only_prefill && pads_heads(p, kernel))) ||
-         beats_dense(p, kernel, device);
+  return mixes ? pays_for_a_mix(p, kernel, device) : beats_dense(p, kernel, device);
 }
 
 bool pages_are_vectorized(const Problem& p) {
