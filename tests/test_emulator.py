@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -139,7 +140,7 @@ PLANTED = {
 
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_found(tmp_path, fault):
-    """Rebuilds one kernel from a spoilt copy of a header, and links a module with it."""
+    """Rebuilds one kernel from a spoilt copy of a header, and links the library with it."""
     header, right, wrong, expected = PLANTED[fault]
     others = r"(fused_backward<T, kPlain|forward<T, kPlain, (32|128))[^>]*>\(\),"
     texts = {
@@ -152,6 +153,7 @@ def test_a_planted_fault_is_found(tmp_path, fault):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "bindings").mkdir()
+    shutil.copy(anyattn.build_info().file, tmp_path / "bindings")  # it looks beside itself first
 
     tools = {"cwd": emulation.BUILD, "env": os.environ | {"LD_PRELOAD": ""}, "text": True}
     commands = subprocess.check_output(["ninja", "-t", "commands", "_core"], **tools).splitlines()
@@ -163,7 +165,9 @@ def test_a_planted_fault_is_found(tmp_path, fault):
     subprocess.check_call(shlex.split(compile_), **tools)
     link = re.sub(r"-Wl,--dependency-file=\S+", "", link).replace(real, f"{tmp_path}/planted.o")
     subprocess.check_call(
-        link.replace(" bindings/_core", f" {tmp_path}/bindings/_core"), shell=True, **tools
+        link.replace("-o libanyattn.so", f"-o {tmp_path}/bindings/libanyattn.so"),
+        shell=True,
+        **tools,
     )
 
     script = """import emulation, backends
