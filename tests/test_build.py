@@ -183,6 +183,13 @@ def test_the_rocm_check_finds_scalar_products_scratch_and_hidden_lds(tmp_path):
         assert faults.count(fault) == 2
 
 
+@pytest.mark.parametrize(("read", "found"), [("ds_read_u16", True), ("ds_read_b64", False)])
+def test_the_amd_check_finds_v_read_by_elements(read, found):
+    kernel = "anyattn::portable::KernelConfig<anyattn::bf16, 64, anyattn::portable::Attending, S>"
+    faults = check_rocm.kernel_faults("gfx942", kernel, {"group_segment_fixed_size": 0}, read)
+    assert any("reads V" in fault for fault in faults) == found
+
+
 def test_the_check_finds_shared_avx_code():
     symbols = (
         "00 W int const& std::min<int>(int const&, int const&)\n00 W anyattn::cpu::avx2::f()\n"

@@ -3,8 +3,8 @@
 usage: python tools/check_rocm.py BUILD_FOLDER
 
 It needs no GPU. It finds kernels that do not multiply with MFMA, that use scratch memory at the
-main head sizes, that load a tile's vectors one by one, or that have more LDS than the planner
-knows of.
+main head sizes, that load a tile's vectors one by one or read V's elements so, or that have more
+LDS than the planner knows of.
 """
 
 from __future__ import annotations
@@ -58,6 +58,8 @@ def kernel_faults(arch: str, kernel: str, facts: dict[str, int], code: str) -> I
     between_waits = re.split(r"s_waitcnt[^\n]*vmcnt", code)
     if max(part.count("global_load_dwordx4") for part in between_waits) < 2:
         yield "waits for each vector of a tile before it loads the next"
+    if re.search(r"::(Attending|Decoding|Mla|Tangents),", kernel) and "ds_read_u16" in code:
+        yield "reads V from LDS one element at a time"
     wanted = _PRODUCTS[config[1]]
     if (arch, config[1]) == ("gfx90a", "_Float16"):  # see amd/factors.cuh
         wanted = wanted | _PRODUCTS["float"]

@@ -101,6 +101,10 @@ class AlongRows {
   typename Tile::Cursor cursor_;
 };
 
+template <size_t kBytes>
+using Unsigned =
+    std::conditional_t<kBytes == 2, uint16_t, std::conditional_t<kBytes == 4, uint32_t, uint64_t>>;
+
 /// These cards cannot transpose as they read, so a lane's terms lie in four rows. A left factor
 /// takes a read for each. Right ones share their reads, each of which has a term of several.
 template <Hand, class Tile, int kEvery = 1>
@@ -117,21 +121,17 @@ class DownColumns {
 
   template <int kWays>
   ANYATTN_DEVICE Dealt<T, kWays> dealt(int step, int index) const {
-    struct alignas(kWays * sizeof(T)) Adjacent {
-      T terms[kWays];
-    };
     const int place = index % kWays, first = row_of(0) % kRun * kWays;
     const typename Tile::Cursor mine{
         cursor_.at(0, first / kRun * 16 * kEvery + row_of(0) / kRun * kRun + first % kRun)};
     Dealt<T, kWays> result{{}, place};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      using Bits =
-          std::conditional_t<sizeof(Adjacent) == 2, uint16_t,
-                             std::conditional_t<sizeof(Adjacent) == 4, uint32_t, uint64_t>>;
-      const Bits bits =
-          shared_at<Bits>(mine.at(kDepth<T> * step + i, 16 * kEvery * (index - place)));
-      result.factor.terms[i] = std::bit_cast<Adjacent>(bits).terms[place];
+      const auto terms = shared_at<Unsigned<kWays * sizeof(T)>>(
+          mine.at(kDepth<T> * step + i, 16 * kEvery * (index - place)));
+      // Taken from an array of float16, each term would get a read of its own.
+      const auto term = static_cast<Unsigned<sizeof(T)>>(terms >> 8 * sizeof(T) * place);
+      result.factor.terms[i] = std::bit_cast<T>(term);
     }
     return result;
   }
