@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import itertools
 
 import anyattn
@@ -10,55 +9,21 @@ import pytest
 import torch
 import transformers
 from anyattn.compat import _masks, _recurrences
+from paired_models import (
+    FAMILIES,
+    GROUPED,
+    LATENT,
+    LEFT,
+    PADDINGS,
+    SLOW_OPTIONS,
+    SMALL,
+    TOKENS,
+    assert_same_text,
+    pair,
+    slow,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
-
-anyattn.compat.transformers.register()
-
-SMALL = {
-    "vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "initializer_range": 0.15, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
-}  # fmt: skip
-GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 64}
-FAMILIES = {
-    "llama": GROUPED,
-    "gpt2": SMALL | {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0},
-    "gemma2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 0.2},
-    "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "llama4_text": GROUPED | {"attention_chunk_size": 5, "intermediate_size_mlp": 64,
-                              "moe_layers": []},
-    "bert": SMALL | {"intermediate_size": 64, "hidden_dropout_prob": 0,
-                     "attention_probs_dropout_prob": 0},
-    "t5": SMALL | {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 2, "dropout_rate": 0,
-                   "decoder_start_token_id": 1},
-}  # fmt: skip
-LATENT = SMALL | {
-    "num_key_value_heads": 4, "intermediate_size": 64, "kv_lora_rank": 16, "q_lora_rank": 16,
-    "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16,
-}  # fmt: skip
-KINDS = {"bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
-DECODERS = [name for name in FAMILIES if name not in KINDS]
-TOKENS = torch.randint(2, 99, (3, 13), generator=torch.Generator().manual_seed(0))
-LEFT = (torch.arange(13) >= torch.tensor([[0], [4], [9]])).long()
-PADDINGS = {
-    "none": torch.ones_like(LEFT),
-    "left": LEFT,
-    "right": LEFT.flip(1),
-    "holes": LEFT.flip(1) | (torch.arange(13) > 10),
-}
-
-
-@functools.cache
-def pair(family, device):
-    """The same random model, with our attention and with eager."""
-    kind, models = getattr(transformers, KINDS.get(family, "AutoModelForCausalLM")), []
-    for name in ("anyattn", "eager"):
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(
-            family, **copy.deepcopy((FAMILIES | {"deepseek_v3": LATENT})[family])
-        )
-        models.append(kind.from_config(config, attn_implementation=name).to(device))
-    return models
 
 
 def assert_same_training(models, kept, **given):
@@ -123,7 +88,6 @@ def test_one_document_keeps_the_causal_kernel(kernels_run):
     assert not {"key_range_start", "mask", "bias"} & set.union(*kernels_run)
 
 
-SLOW_OPTIONS = {"key_range_start", "mask", "bias"}
 DOCUMENTS = torch.tensor([[*range(9), *range(4)]])
 OFFSETS = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 9, 13]))
 
@@ -154,10 +118,6 @@ def test_training_on_documents(torch_backend, rows):
     given = {"input_ids": TOKENS, "position_ids": positions}
     given = {name: x[:rows].to(torch_backend.device) for name, x in given.items()}
     assert_same_training(pair("gemma2", torch_backend.device), ..., **given)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -217,86 +177,6 @@ def test_offsets_for_a_batch_are_taken_only_from_a_tower():
     torch.testing.assert_close(ours, layer(x, torch.tensor(offsets), None)[0])
     with pytest.raises(ValueError, match="needs a batch of 1, not 3"):
         pair("llama", "cpu")[0](TOKENS, **OFFSETS)
-
-
-def generate_batch(model, prompts, **settings):
-    batching = transformers.ContinuousBatchingConfig(
-        page_size=8, num_blocks=32, max_batch_tokens=8, return_logprobs=True, **settings
-    )
-    generation = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
-    results = model.generate_batch(prompts, generation, batching, progress_bar=False)
-    return list(results.values())
-
-
-WITHOUT_INDUCTOR = transformers.CompileConfig(backend="aot_eager", mode=None, options={})
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", {}),
-        ("gpt_oss", {}),
-        slow("gemma2", {}),
-        slow("llama", {"max_blocks_per_request": 0}),
-        slow("llama", {"decode_compile_config": WITHOUT_INDUCTOR}),
-        slow("deepseek_v3", {}),
-    ],
-)
-def test_generate_batch(torch_backend, family, settings, kernels_run, monkeypatch):
-    cache_allocators = pytest.importorskip(
-        "transformers.generation.continuous_batching.cache_allocators"
-    )
-    ours, eager = pair(family, torch_backend.device)
-    gathered, full = [], cache_allocators.FullAttentionCacheAllocator
-    monkeypatch.setattr(
-        full, "update", lambda *x, f=full.update: gathered.append(len(x[4])) or f(*x)
-    )
-    prompts = [TOKENS[0].tolist(), TOKENS[1, :3].tolist(), TOKENS[0, :10].tolist(), [7]]
-    results = generate_batch(copy.deepcopy(ours), prompts, **settings)
-    assert [x.prompt_ids for x in results] == prompts
-    for result in results:
-        assert len(result.generated_tokens) == 6, result.error
-        tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=eager.device)
-        best = eager(tokens).logits[0, -7:-1].log_softmax(-1).max(-1)
-        assert result.generated_tokens == best.indices.tolist()
-        assert result.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
-    assert not any(gathered)
-    assert any("page_table" in x for x in kernels_run) == (family != "deepseek_v3")
-    assert not SLOW_OPTIONS & set.union(*kernels_run)
-
-
-def test_generate_batch_refuses_a_layer_that_changes_its_cached_keys(monkeypatch):
-    attend = transformers.AttentionInterface()["anyattn"]
-    monkeypatch.setitem(
-        transformers.AttentionInterface._global_mapping, "anyattn",
-        lambda layer, q, k, *x, **y: attend(layer, q, 2 * k, *x, **y),
-    )  # fmt: skip
-    (result,) = generate_batch(copy.deepcopy(pair("llama", "cpu")[0]), [[5, 6]])
-    assert "what its cache's update returned" in result.error
-
-
-def assert_same_text(models, **given):
-    ours, eager = (
-        model.generate(
-            **given, max_new_tokens=8, do_sample=False, disable_compile=True, output_logits=True,
-            return_dict_in_generate=True,
-        )
-        for model in models
-    )  # fmt: skip
-    assert torch.equal(ours.sequences, eager.sequences)
-    torch.testing.assert_close(ours.logits, eager.logits, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("padding", ["none", "left"])
-@pytest.mark.parametrize("family", [*DECODERS, "t5"])
-def test_generate(torch_backend, family, padding, cache):
-    tokens, mask = TOKENS.to(torch_backend.device), PADDINGS[padding].to(torch_backend.device)
-    chunked = inspect.signature(masking_utils.create_chunked_causal_mask).parameters
-    if (family, cache) == ("llama4_text", "static") and "block_sequence_ids" not in chunked:
-        pytest.skip("this transformers cannot, with any attention")
-    models = pair(family, torch_backend.device)
-    assert_same_text(models, input_ids=tokens, attention_mask=mask, cache_implementation=cache)
 
 
 def test_bfloat16_is_as_close_as_eager(torch_backend):
