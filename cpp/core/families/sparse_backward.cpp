@@ -1,5 +1,6 @@
 #include "core/families/sparse_backward.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
