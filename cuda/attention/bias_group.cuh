@@ -13,6 +13,14 @@ namespace anyattn::attention {
 /// What one kernel computes. dbias comes with dQ.
 enum class SharedBiasResults { kOut, kDq, kDkDv };
 
+template <SharedBiasResults kComputed>
+struct SharedBiasPass {
+  static constexpr SharedBiasResults kResults = kComputed;
+  static constexpr bool kForward = kResults == SharedBiasResults::kOut;
+  static constexpr bool kOfKeys = kResults == SharedBiasResults::kDkDv;
+  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+};
+
 /// Stands in for a mask that the call does not have.
 static __device__ const uint64_t kEveryKey = UINT64_MAX;
 

@@ -30,12 +30,10 @@ struct SharedBiasShape {
 };
 
 template <class Element, int kHeadDim, SharedBiasResults kComputed, SharedBiasShape kShape>
-struct SharedBias {
+struct SharedBias : attention::SharedBiasPass<kComputed> {
   using T = Element;
-  static constexpr SharedBiasResults kResults = kComputed;
-  static constexpr bool kForward = kResults == SharedBiasResults::kOut;
-  static constexpr bool kOfKeys = kResults == SharedBiasResults::kDkDv;
-  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+  using Pass = attention::SharedBiasPass<kComputed>;
+  using Pass::kResults, Pass::kForward, Pass::kOfKeys, Pass::kSide;
   static constexpr int kDim = kHeadDim, kValueDim = kHeadDim, kSequences = kShape.sequences;
   static constexpr int kGroups = kShape.warpgroups, kMathWarps = kGroups * tile::kGroupWarps;
   static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.block_n;

@@ -28,12 +28,10 @@ struct SharedBiasShape {
 };
 
 template <class Element, int kHeadDim, SharedBiasResults kComputed, SharedBiasShape kShape>
-struct SharedBias {
+struct SharedBias : attention::SharedBiasPass<kComputed> {
   using T = Element;
-  static constexpr SharedBiasResults kResults = kComputed;
-  static constexpr bool kForward = kResults == SharedBiasResults::kOut;
-  static constexpr bool kOfKeys = kResults == SharedBiasResults::kDkDv;
-  static constexpr core::Side kSide = kOfKeys ? core::Side::kKeys : core::Side::kQueries;
+  using Pass = attention::SharedBiasPass<kComputed>;
+  using Pass::kResults, Pass::kForward, Pass::kOfKeys, Pass::kSide;
   static constexpr int kDim = kHeadDim, kSequences = kShape.sequences, kMTiles = kShape.m_tiles;
   static constexpr int kWarps = 4, kThreads = kWarps * isa::kLanes, kCtasPerSm = kShape.ctas_per_sm;
   static constexpr int kRows = kWarps * kMTiles * tile::kWarpRows, kColumns = kShape.block_n;
