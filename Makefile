@@ -144,7 +144,7 @@ format: .venv/.installed
 # Builds and the environment.
 
 build: .venv/.build-tools
-	@echo "Building anyattn. The first time takes a few minutes; the log is build/python.log."
+	@echo "Building anyattn. That can take 15 minutes on two cores; the log is build/python.log."
 	@mkdir -p build
 	@$(BIN)/python -m pip install -v --no-build-isolation --no-deps -Cbuild-dir=build/python -e . \
 	  >build/python.log 2>&1 || { tail -n 60 build/python.log; exit 1; }

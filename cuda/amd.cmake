@@ -1,6 +1,6 @@
 # The portable kernels for AMD's GPUs: through HIP, or for the emulator as plain C++.
 
-set(sources ${portable_sources} ${every_gpu_sources})
+set(sources ${portable_sources} ${every_gpu_sources} ${basic_sources})
 set(CMAKE_HIP_STANDARD 20)
 set(CMAKE_HIP_VISIBILITY_PRESET hidden)
 anyattn_add_objects(anyattn_amd ${sources})

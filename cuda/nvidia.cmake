@@ -24,8 +24,8 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_nvcc)
     "${CMAKE_CUDA_COMPILER_VERSION}. Set CUDACXX to a newer one, or ANYATTN_CUDA_ARCHS=none.")
 endif()
 
-# Machine code for each architecture. For `oldest` also PTX, which the driver compiles for any later
-# card.
+# Machine code for each architecture, from its own PTX unless it is listed in `from_oldest`. For
+# `oldest` also the PTX, which the driver compiles for any later card.
 function(anyattn_compile_for target archs)
   target_include_directories(${target} PRIVATE .)
   # NDEBUG in every kind of build: one device assert makes ptxas serialise a kernel's wgmmas.
@@ -33,7 +33,11 @@ function(anyattn_compile_for target archs)
   # For std::array. libcu++'s takes as long to parse as two kernels take to compile.
   target_compile_options(${target} PRIVATE --expt-relaxed-constexpr)
   foreach(arch IN LISTS archs)
-    target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=sm_${arch})
+    set(ptx ${arch})
+    if(arch IN_LIST from_oldest)
+      set(ptx ${oldest})
+    endif()
+    target_compile_options(${target} PRIVATE -gencode=arch=compute_${ptx},code=sm_${arch})
     if(arch STREQUAL oldest)
       target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=compute_${arch})
     endif()
@@ -53,11 +57,9 @@ set(oldest "")
 
 if("90a" IN_LIST cuda_archs)
   anyattn_add_kernels(anyattn_hopper 90a
-    hopper/backward/general.cu hopper/forward/general.cu hopper/backward/plain.cu
-    hopper/forward/plain.cu hopper/forward/float8.cu hopper/shared_bias/kernels.cu
-    hopper/split_kv/kernels.cu hopper/split_kv/float8.cu hopper/wide/forward.cu
-    hopper/split_kv/sparse.cu hopper/wide/backward.cu hopper/wide/sparse.cu
-    hopper/backward/sparse.cu hopper/top_k/kernels.cu hopper/jvp/kernels.cu)
+    hopper/backward/general.cu hopper/backward/plain.cu hopper/split_kv/kernels.cu
+    hopper/forward/general.cu hopper/forward/plain.cu hopper/wide/backward.cu hopper/wide/forward.cu
+    hopper/shared_bias/kernels.cu hopper/top_k/kernels.cu hopper/jvp/kernels.cu)
   target_compile_definitions(anyattn_core PRIVATE ANYATTN_WITH_HOPPER)
   list(APPEND every_arch 90)
   list(REMOVE_DUPLICATES every_arch)
@@ -72,6 +74,14 @@ endif()
 
 anyattn_add_kernels(anyattn_every_gpu "${every_arch}" ${every_gpu_sources}
   portable/shared_bias/tf32.cu support/pack_bias.cu)
+
+# Making PTX takes most of nvcc's time. Blackwell's differs, to keep ptxas from spilling.
+block()
+  if(oldest LESS 90)
+    set(from_oldest 86 87 89 90)
+  endif()
+  anyattn_add_kernels(anyattn_basic "${every_arch}" ${basic_sources})
+endblock()
 
 # One file for each other architecture, which is only compiled, for the compiled-code check.
 set(sample_archs 86 87 89 100 120)

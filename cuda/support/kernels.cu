@@ -10,3 +10,4 @@
 #include "support/sinks.cuh"
 #include "support/split_schedule.cuh"
 #include "support/tile_scheduler.cuh"
+#include "support/transpose_lists.cuh"

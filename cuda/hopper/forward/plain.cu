@@ -8,4 +8,6 @@ core::KernelList forward_plain() {
   return kRows;
 }
 
+core::KernelList forward_float8() { return kFloat8Kernels<fp8>; }
+
 }  // namespace anyattn::hopper

@@ -8,4 +8,15 @@ core::KernelList split_kv_kernels() {
   return kRows;
 }
 
+core::KernelList split_kv_float8() {
+  static constexpr auto kRows =
+      core::concatenated(kFloat8SplitKvKernels<bf16>, kFloat8SplitKvKernels<fp16>);
+  return kRows;
+}
+
+core::KernelList sparse_forward() {
+  static constexpr auto kRows = core::concatenated(kSparseKernels<bf16>, kSparseKernels<fp16>);
+  return kRows;
+}
+
 }  // namespace anyattn::hopper

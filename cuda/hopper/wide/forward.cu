@@ -8,4 +8,10 @@ core::KernelList wide_forward() {
   return kRows;
 }
 
+core::KernelList wide_sparse_forward() {
+  static constexpr auto kRows =
+      core::concatenated(kWideSparseKernels<bf16>, kWideSparseKernels<fp16>);
+  return kRows;
+}
+
 }  // namespace anyattn::hopper

@@ -9,4 +9,9 @@ core::KernelList sparse_backward_kernels() {
   return kRows;
 }
 
+core::KernelList sparse_backward_float32() {
+  static constexpr core::Kernel kRows[] = {kAnySparseBackward<float>};
+  return kRows;
+}
+
 }  // namespace anyattn::portable

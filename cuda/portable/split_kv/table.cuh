@@ -97,10 +97,6 @@ constexpr core::Kernel kDecodingKernels[] = {
           .ahead = 2},
         Traits{.saturating_ctas = 1}>(),
     split_kv<T, T, 576,
-        S{.warps = 2, .block_n = 16, .ctas_per_sm = 4, .buffering = kDouble, .warps_n = 2,
-          .result = 512},
-        Traits{.saturating_ctas = 4, .mla = true}>(),
-    split_kv<T, T, 576,
         S{.warps = 4, .block_n = 16, .ctas_per_sm = 2, .buffering = kDouble, .warps_n = 4,
           .result = 512},
         Traits{.saturating_ctas = 2}>(0.5),
@@ -118,10 +114,6 @@ constexpr core::Kernel kDecodingKernels[] = {
         S{.warps = 2, .block_n = 32, .ctas_per_sm = 3, .buffering = kDouble, .warps_n = 2},
         Traits{.saturating_ctas = 3}>(),
     split_kv<T, fp8, 576,
-        S{.warps = 2, .block_n = 16, .ctas_per_sm = 4, .buffering = kDouble, .warps_n = 2,
-          .result = 512},
-        Traits{.saturating_ctas = 4, .mla = true}>(),
-    split_kv<T, fp8, 576,
         S{.warps = 2, .block_n = 16, .ctas_per_sm = 2, .buffering = kDouble, .warps_n = 2,
           .result = 512},
         Traits{.saturating_ctas = 2}>(0.5),
@@ -129,7 +121,15 @@ constexpr core::Kernel kDecodingKernels[] = {
 
 template <class T>
 constexpr core::Kernel kPrefillKernels[] = {
-    // Decoding within 99 KiB, which Hopper has no need of.
+    // Decoding that Hopper has no need of: MLA, and within 99 KiB.
+    split_kv<T, T, 576,
+        S{.warps = 2, .block_n = 16, .ctas_per_sm = 4, .buffering = kDouble, .warps_n = 2,
+          .result = 512},
+        Traits{.saturating_ctas = 4, .mla = true}>(),
+    split_kv<T, fp8, 576,
+        S{.warps = 2, .block_n = 16, .ctas_per_sm = 4, .buffering = kDouble, .warps_n = 2,
+          .result = 512},
+        Traits{.saturating_ctas = 4, .mla = true}>(),
     split_kv<T, T, 128,
         S{.warps = 4, .block_n = 64, .ctas_per_sm = 1, .buffering = kDouble, .warps_n = 4},
         Traits{.saturating_ctas = 1}>(0.9),

@@ -1,12 +1,15 @@
 // A counting sort: count, place, fill. One warp goes through a chunk of the lists in order, and has
 // a cell of its own for each tile of keys. So a run's items have the order of their queries, and
 // the entries of one list that fall in one tile make one item.
-#include "support/transpose_lists.h"
+//
+// Only support/kernels.cu includes this.
+#pragma once
 
 #include "attention/key_list.cuh"
 #include "attention/transposed_lists.cuh"
 #include "runtime/launch.cuh"
 #include "runtime/memory.h"
+#include "support/transpose_lists.h"
 
 namespace anyattn::support {
 namespace {
@@ -15,9 +18,9 @@ using attention::TransposedLists;
 using core::Span;
 using Cell = TransposedLists::Schedule::Cell;
 
-constexpr int kWarps = 4, kThreads = kWarps * isa::kLanes;
+constexpr int kSortWarps = 4, kSortThreads = kSortWarps * isa::kLanes;
 
-struct Params {
+struct Sort {
   core::Problem problem;
   TransposedLists lists;
   Cell* cells;  // each run has one for each of its chunks
@@ -29,7 +32,8 @@ struct Params {
 /// Calls visit(index) in one warp for each index under `count`.
 template <class Visit>
 __device__ void for_each_in_warps(uint64_t count, Visit visit) {
-  for (uint64_t i = blockIdx.x * kWarps + isa::warp_index(); i < count; i += gridDim.x * kWarps)
+  for (uint64_t i = blockIdx.x * kSortWarps + isa::warp_index(); i < count;
+       i += gridDim.x * kSortWarps)
     visit(i);
 }
 
@@ -40,7 +44,7 @@ struct Piece {
 };
 
 /// Only the keys in `seen` count.
-__device__ Piece piece_of(attention::KeyList list, uint32_t index, Span seen, const Params& p) {
+__device__ Piece piece_of(attention::KeyList list, uint32_t index, Span seen, const Sort& p) {
   const int first = list.first_key(index / p.tiles_per_entry, p.problem);
   if (first < 0 || first >= seen.end) return {};
   const int size = min(p.problem.lists.key_block.value(), seen.end - first);
@@ -54,7 +58,7 @@ __device__ Piece piece_of(attention::KeyList list, uint32_t index, Span seen, co
                                     static_cast<int>((keys.end - 1) / p.granule + 1)})};
 }
 
-__device__ void add_to_item(uint32_t index, uint32_t block, uint64_t bits, const Params& p) {
+__device__ void add_to_item(uint32_t index, uint32_t block, uint64_t bits, const Sort& p) {
   if (index >= p.lists.capacity) return;
   uint32_t* item = p.lists.item(index);
   const uint32_t low = bits, high = bits >> 32;
@@ -64,8 +68,8 @@ __device__ void add_to_item(uint32_t index, uint32_t block, uint64_t bits, const
 }
 
 /// Counts each cell's items, or if it `fills` also writes them.
-__global__ void __launch_bounds__(kThreads)
-    visit_lists(const __grid_constant__ Params p, bool fills) {
+__global__ void __launch_bounds__(kSortThreads)
+    visit_lists(const __grid_constant__ Sort p, bool fills) {
   const core::Problem& problem = p.problem;
   const uint32_t parts = p.lists.segments * p.chunks;
   for_each_in_warps(problem.batch.product() * p.list_heads * parts, [&](uint64_t index) {
@@ -104,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
 
 /// Gives each run its place among the items, and each cell its place in that. Where a run lies
 /// varies, which no result depends on.
-__global__ void __launch_bounds__(kThreads) place_runs(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kSortThreads) place_runs(const __grid_constant__ Sort p) {
   for_each_in_warps(p.list_heads * p.lists.slots * p.lists.segments, [&](uint64_t run) {
     Cell* cells = p.cells + run * p.chunks;
     uint32_t total = 0, next = 0;
@@ -132,17 +136,19 @@ void transpose_lists(const core::Launch& launch) {
   const auto own = launch.own<TransposedLists::Schedule>();
   runtime::zero(launch.at(own.counters), own.bytes, launch.device, launch.context);
   if (own.capacity == 0) return;
-  const Params p{.problem = problem,
-                 .lists = TransposedLists(launch),
-                 .cells = launch.at(own.cells),
-                 .chunks = static_cast<uint32_t>(own.chunks),
-                 .list_heads = static_cast<uint32_t>(problem.heads / problem.lists.heads.value()),
-                 .tiles_per_entry = core::Divisor(own.tiles_per_entry),
-                 .granule = core::Divisor(own.traits.granule),
-                 .unites_bits = own.traits.adds_dq};
+  const Sort p{.problem = problem,
+               .lists = TransposedLists(launch),
+               .cells = launch.at(own.cells),
+               .chunks = static_cast<uint32_t>(own.chunks),
+               .list_heads = static_cast<uint32_t>(problem.heads / problem.lists.heads.value()),
+               .tiles_per_entry = core::Divisor(own.tiles_per_entry),
+               .granule = core::Divisor(own.traits.granule),
+               .unites_bits = own.traits.adds_dq};
   const auto grid_of = [&](int64_t warps) {
-    const int64_t ctas = core::clamp<int64_t>(core::ceil_div<int64_t>(warps, kWarps), 1, 1 << 20);
-    return runtime::Grid{launch.device, launch.context.stream, static_cast<int>(ctas), kThreads};
+    const int64_t ctas =
+        core::clamp<int64_t>(core::ceil_div<int64_t>(warps, kSortWarps), 1, 1 << 20);
+    return runtime::Grid{launch.device, launch.context.stream, static_cast<int>(ctas),
+                         kSortThreads};
   };
   const int64_t segments = int64_t{p.list_heads} * own.segments;
   const runtime::Grid chunks = grid_of(problem.batch.product() * segments * own.chunks);

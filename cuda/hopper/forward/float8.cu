@@ -1,8 +1,0 @@
-#include "hopper/forward/kernels.h"
-#include "hopper/forward/table.cuh"
-
-namespace anyattn::hopper {
-
-core::KernelList forward_float8() { return kFloat8Kernels<fp8>; }
-
-}  // namespace anyattn::hopper
