@@ -61,7 +61,8 @@ def test_dq_added_up_for_shared_and_packed_keys(gpu, deterministic):
 
 KINDS = [
     *((dim, {}) for dim in (32, 64, 80, 128, 256)),
-    *((dim, x) for dim in (64, 128) for x in ({"deterministic": True}, {"softcap": 3.0})),
+    *((dim, {"deterministic": True}) for dim in (32, 64, 80, 128)),
+    *((dim, {"softcap": 3.0}) for dim in (64, 128)),
     *((dim, {"chunk": 1300}) for dim in (64, 128)),
 ]
 each_kind = pytest.mark.parametrize(("dim", "options"), KINDS, ids=str)
@@ -137,6 +138,26 @@ def test_documents(gpu, dim):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("ended", [False, True])
+def test_ranges_that_cover_a_tile_of_keys_in_several_runs(gpu, dim, ended):
+    starts = np.repeat([0, 500, 130, 0, 900], [200, 64, 300, 129, 307])
+    ends = np.repeat([1100, 1000, 1100, 640], [300, 260, 400, 40]) if ended else None
+    given = inputs("bfloat16", 1000, 1100, 4, 2, dim, batch=())
+    check_fused(gpu, *given, key_range=(starts, ends))
+
+
+def test_no_addition_overtakes_the_first_tiles_store(torch_cuda):
+    """Where the store was announced with no release, about one run in three lost some of dq."""
+    torch = torch_cuda.torch
+    q, k, v, dout = torch.randn(4, 4, 4096, 16, 128, dtype=torch.bfloat16, device="cuda")
+    results = anyattn.attention(q, k, v, return_lse=True)
+    first = anyattn.attention_backward(dout, q, k, v, *results).q
+    for _ in range(40):
+        again = anyattn.attention_backward(dout, q, k, v, *results).q
+        torch.testing.assert_close(again, first, rtol=1 / 64, atol=1e-4)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 96, 128])
 @pytest.mark.parametrize("window", [None, (None, 0), (1100, 0), (1000, None)], ids=str)
 def test_ordered_sums_over_many_waves_of_tiles(torch_cuda, dim, window):
     torch = torch_cuda.torch

@@ -96,6 +96,7 @@ CALLS = {
     "short": Call(
         30, 30, PACKED, heads=16, kv_heads=16, options={"max_seqlen_q": 30, "max_seqlen_k": 30}
     ),
+    "short, fused": Call(50, 60, PADDED, options=CAUSAL),
     "long, general": Call(70, 600, LENGTHS, options=CAPPED),
     "every option": Call(
         70, 136, f"{PADDED} key_range", options=every_option("bfloat16", (BATCH,), 2, 70, 136)

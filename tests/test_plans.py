@@ -98,7 +98,8 @@ def test_backward_workspace_is_linear_and_within_twice_the_gradients(dim, heads,
         (3000, 7, False, False),
         (2048, 4, True, False),
         (3000, 4, True, True),
-        (8192, 4, True, True),
+        (8192, 7, True, True),
+        (8192, 4, True, False),  # these take turns
     ],
 )
 def test_tiles_that_would_drift_apart_are_split(length, group, causal, split):
@@ -118,6 +119,23 @@ def test_dq_is_added_up_in_memory_only_where_that_is_allowed_and_pays():
     assert not is_atomic(window=(100, 0))
     assert is_atomic(kv_starts=5)
     assert is_atomic(causal=True, q_offset=-5)
+    assert is_atomic(length=256, softcap=30.0)
+
+
+@needs_hopper_kernels
+def test_heads_are_split_only_where_tiles_would_drift_apart():
+    q, k = (np.empty((32768, heads, 128), np.float16) for heads in (32, 8))
+    offsets = np.arange(33) * 1024
+
+    def sums_dk_and_dv(**options):
+        found = anyattn.explain(q, k, k, causal=True, target="sm90", backward=True, **options)
+        assert "atomic" in found.kernel
+        return found.workspace_bytes > 4 * (q.size + 2 * k.size)
+
+    assert sums_dk_and_dv(window=(8191, 0))
+    assert not sums_dk_and_dv()  # whose tiles take turns
+    assert not sums_dk_and_dv(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    assert not sums_dk_and_dv(key_range=(offsets[:-1].repeat(1024), None))
 
 
 @needs_hopper_kernels
@@ -431,7 +449,7 @@ def test_decodings_workspace_does_not_grow_with_the_batch():
         ),
         (
             {"backward": True, "length": 100},
-            "hopper_backward_ordered: a query sees about 100 keys, and it pays from 512",
+            "hopper_backward_ordered: a query sees about 100 keys, and it pays from 448",
         ),
     ],
 )

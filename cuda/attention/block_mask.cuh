@@ -34,8 +34,9 @@ class BlockMask {
     }
     const uint32_t end = min((seen.end + kBlock - 1) / kBlock * kBlock, work.columns.end);
     work.columns = seen.empty() ? Span{} : Span{seen.begin & -kColumns, static_cast<int>(end)};
-    if (kOfKeys && p.has_key_range()) seen = {};
-    amid_clear_ = blocks_amid(last_clear_run(work, seen & clear_, p), work.columns);
+    seen = seen & clear_;
+    if (kOfKeys && p.has_key_range() && !seen.empty()) seen = last_run_in_range(live, seen);
+    amid_clear_ = blocks_amid(last_clear_run(work, seen, p), work.columns);
   }
 
   /// How many blocks just below this one the mask hides from the whole tile.
@@ -55,7 +56,9 @@ class BlockMask {
     bool clear = clear_.covers(columns);
     const uint32_t first = columns.begin / kMaskBlock, last = (columns.end - 1) / kMaskBlock;
     if (p.mask.present) {
-      const uint32_t hidden = mask_blocks_at(rows.begin, first, p).hidden;
+      // The tallest tile has no register for what ptxas would work out from this in advance.
+      const int row = kRows >= 256 ? isa::uniform(rows.begin) : rows.begin;
+      const uint32_t hidden = mask_blocks_at(row, first, p).hidden;
       clear &= ((hidden >> first % 32 | hidden >> last % 32) & 1) == 0;
     }
     if (kOfKeys && p.has_key_range()) {
@@ -155,6 +158,19 @@ class BlockMask {
     columns.end = last_with(work, columns, p, [](MaskBlocks any) { return ~any.hidden; }) + 1;
     return {last_with(work, columns, p, [](MaskBlocks any) { return any.hidden; }) + 1,
             columns.end};
+  }
+
+  /// The last run of these queries whose `key_range` has all these keys.
+  ANYATTN_DEVICE Span last_run_in_range(Span keys, Span queries) const {
+    const auto last_where = [&](bool covers, int last) {
+#pragma unroll 1
+      while (last >= queries.begin &&
+             KeyBounds(isa::in_global(key_bounds_)[last / kMaskBlock]).all.covers(keys) != covers)
+        last = (last & -kMaskBlock) - 1;
+      return last;
+    };
+    const int last = last_where(true, queries.end - 1);
+    return queries & Span{last_where(false, last) + 1, last + 1};
   }
 
   /// For `is_amid_clear`, from a run of a work's columns.

@@ -166,9 +166,9 @@ class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
   using Params = Terms;
 
   struct Work : Base::Work {
+    float slope;
     const std::byte* bias;
     int64_t shift;
-    float slope;
     core::DropoutHead dropout;
   };
 

@@ -57,7 +57,6 @@ class TileScheduler : public TileCounter<Worker> {
   explicit TileScheduler(const core::Launch& launch) : TileCounter<Worker>(launch, kSide) {
     const core::Problem& p = launch.problem;
     const auto schedule = launch.own<core::DenseSchedule>().of(kSide);
-    const bool limited_right = p.window.right != core::WindowBounds::kUnlimited;
     heads_ = kOfKeys ? p.kv_heads * schedule.splits : p.heads;
     all_heads_ = p.owners(kSide).product() * heads_;
     owners_inner_ = p.owners(kSide).inner;
@@ -70,10 +69,7 @@ class TileScheduler : public TileCounter<Worker> {
     shared_sums_ = schedule.parts == 1;
     sharers_inner_ = p.sharers(kSide).inner > 0 ? p.sharers(kSide).inner : 1;
     sources_ = p.sharers(kSide).product() * group_size_;
-    last_is_longest_ = kOfKeys
-                           ? !limited_right && p.window.left != core::WindowBounds::kUnlimited &&
-                                 !p.dq_turns.present
-                           : limited_right;
+    reversed_ = schedule.reversed;
   }
 
   ANYATTN_DEVICE bool has(uint32_t tile_index, const core::Problem& p) const {
@@ -165,12 +161,12 @@ class TileScheduler : public TileCounter<Worker> {
     const uint32_t group = in_last ? last_group : min(full_group, heads - later_heads);
     const uint32_t within = remaining - later_heads * tiles;
     return {0, heads - 1 - later_heads - within % group,
-            last_is_longest_ ? within / group : tiles - 1 - within / group};
+            reversed_ ? within / group : tiles - 1 - within / group};
   }
 
   uint32_t heads_, all_heads_, owners_inner_, tiles_per_head_, cached_columns_;
   uint32_t at_once_, group_size_, splits_, head_splits_, token_splits_, sharers_inner_, sources_;
-  bool last_is_longest_, shared_sums_;
+  bool reversed_, shared_sums_;
 };
 
 }  // namespace anyattn::attention

@@ -59,8 +59,8 @@ ANYATTN_DEVICE void produce(const typename Config::Params& p, typename Config::S
     Config::produce(p, shared, warp);
   } else {
     if (warp == 1) ptx::run_alone([&] { Config::schedule(p, shared); });
-    if constexpr (requires { requires Config::kOrdersDq; }) {
-      if (warp >= 2) ptx::run_alone([&] { Config::write_dq(p, shared, warp - 2); });
+    if constexpr (requires { requires Config::kHasWriter; }) {
+      if (warp >= 2) ptx::run_alone([&] { Config::write_dq(p, shared, warp == 3); });
     }
     if constexpr (requires { &Config::gathers; }) {
       if (Config::gathers(p.problem)) {

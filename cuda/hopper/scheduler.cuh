@@ -38,14 +38,20 @@ class Request {
   bool made_ = false;
 };
 
+/// For a thread that follows the loader's steps.
+struct NoRequest {
+  ANYATTN_DEVICE void make_near_end(int) {}
+};
+
 /// The scheduler thread. With plain scores, a work's columns start on a multiple of `kAlignment`.
-template <class Config, int kAlignment = 1, bool kWaitsForEarlier = false>
+template <class Config, int kAlignment = 1>
 ANYATTN_DEVICE void schedule_tiles(const typename Config::Params& p,
-                                   typename Config::Shared& shared) {
+                                   typename Config::Shared& shared,
+                                   bool waits_for_earlier = false) {
   using Policy = typename Config::Policy;
   tile::Ring works(shared.work, shared.work_barriers);
-  const auto next = [&] { return kWaitsForEarlier ? p.scheduler.draw() : p.scheduler.next(); };
-  for (uint32_t tile_index = kWaitsForEarlier ? next() : p.scheduler.first();
+  const auto next = [&] { return waits_for_earlier ? p.scheduler.draw() : p.scheduler.next(); };
+  for (uint32_t tile_index = waits_for_earlier ? next() : p.scheduler.first();
        p.scheduler.has(tile_index, p.problem); tile_index = draw_index<true>(shared, true, next)) {
     const auto place = p.scheduler.locate(tile_index, p.problem);
     core::Span sources = p.scheduler.sources(place);
@@ -79,7 +85,7 @@ ANYATTN_DEVICE void load_each_work(Shared& shared, Load load) {
 /// steps. Blocks go from last to first, and each block through all its heads, so that the tiles in
 /// flight read the same columns at about the same time.
 template <class Config, class Load>
-ANYATTN_DEVICE void for_each_step(const typename Config::Work& work, Request& request,
+ANYATTN_DEVICE void for_each_step(const typename Config::Work& work, auto&& request,
                                   const core::Problem& p, Load load) {
   const attention::Blocks<Config::kColumns> blocks{work.columns};
   bool first = true;

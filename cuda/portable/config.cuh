@@ -72,6 +72,9 @@ struct Decoding : Attending {};
 /// MLA: v is the start of k, and is not copied again.
 struct Mla : Decoding {};
 
+/// The backward pass of sequences that fit one tile. dQ is then whole, and is stored.
+struct WholeSequences : attention::Computing<attention::Gradients::kKV> {};
+
 /// What a kernel is launched with. No AMD card would take more than 64 KiB.
 template <class Memory>
 constexpr size_t shared_bytes_for() {
@@ -105,6 +108,7 @@ struct KernelConfig : Results {
   static constexpr bool kForward = std::is_base_of_v<Attending, Results>;
   static constexpr bool kDecodes = std::is_base_of_v<Decoding, Results>;
   static constexpr bool kJvp = std::is_same_v<Results, Tangents>;
+  static constexpr bool kStoresDq = std::is_same_v<Results, WholeSequences>;
   static constexpr bool kSparse = false;  ///< See SplitKv
   static constexpr bool kGeneral = kScoring == attention::kGeneral;
   static constexpr Buffering kBuffering = kShape.buffering;

@@ -139,7 +139,8 @@ class Copies {
   /// Where registers are short, a shuffle stops ptxas from working out each copy's offsets before
   /// the mainloop, and then spilling them.
   ANYATTN_DEVICE static uint32_t thread() {
-    constexpr bool kShort = Config::kMTiles > 1 || (isa::kHoistsEagerly && !Config::kForward);
+    constexpr bool kShort =
+        Config::kMTiles > 1 || Config::kDim == 512 || (isa::kHoistsEagerly && !Config::kForward);
     return kShort ? isa::shuffle_xor(threadIdx.x, 0) : threadIdx.x;
   }
 

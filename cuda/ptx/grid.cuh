@@ -35,6 +35,16 @@ ANYATTN_DEVICE void admit_next_kernel() {
 ANYATTN_DEVICE void raise_release(uint32_t* word, uint32_t value) {
   asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
+/// Returns what it held. Unlike an atomic that acquires, this lets the thread go on meanwhile.
+ANYATTN_DEVICE uint32_t raise(uint32_t* word, uint32_t value) {
+  asm volatile("atom.relaxed.gpu.global.max.u32 %0, [%1], %0;"
+               : "+r"(value)
+               : "l"(word)
+               : "memory");
+  return value;
+}
+/// Makes up for that, once the answer has come.
+ANYATTN_DEVICE void acquire() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
 ANYATTN_DEVICE uint32_t load_acquire(const uint32_t* word) {
   uint32_t value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");

@@ -67,9 +67,6 @@ ANYATTN_DEVICE void complete_tma_stores() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
 }
 
-/// Orders this thread's ordinary accesses to global memory and its TMA's, either way round.
-ANYATTN_DEVICE void fence_global_tma() { cuda::ptx::fence_proxy_async(cuda::ptx::space_global); }
-
 ANYATTN_DEVICE void prefetch(const CUtensorMap& tensor) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&tensor) : "memory");
 }

@@ -28,7 +28,7 @@ struct SameRows {
   __device__ Source operator()(const Chunk&, int64_t row) const { return {row, tokens}; }
 };
 
-/// See Problem::first_accum_row, and for `dq_turns` hopper/backward/dq_writer.cuh.
+/// See Problem::first_accum_row and Problem::dq_states.
 struct DqRows {
   core::Problem p;
   uint32_t block;
@@ -41,8 +41,9 @@ struct DqRows {
     }
     const uint32_t first = start_of(sequence), within = row - p.first_accum_row(sequence, first);
     const uint32_t of_block = (row - (within & (block - 1))) / AccumFragment::kRows;
-    return {int64_t{first} + within, p.spaces_dq_accum() ? start_of(sequence + 1) : p.queries,
-            !p.dq_turns.present || *p.dq_turns.row_of<uint32_t>(at.batch, of_block, at.head) != 0};
+    return {
+        int64_t{first} + within, p.spaces_dq_accum() ? start_of(sequence + 1) : p.queries,
+        !p.dq_states.present || *p.dq_states.row_of<uint32_t>(at.batch, of_block, at.head) != 0};
   }
 
   __device__ uint32_t start_of(int sequence) const {
@@ -119,7 +120,7 @@ void clear_dq_accum(const core::Launch& launch) {
   const core::Problem& p = launch.problem;
   const core::Extents extents = p.dq_accum_extents();
   const int64_t floats = extents.batch.product() * extents.token * extents.head * extents.column;
-  if (!p.dq_turns.present)
+  if (!p.dq_states.present)
     runtime::zero(p.dq_accum.data, floats * sizeof(float), launch.device, launch.context);
 }
 

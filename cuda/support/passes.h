@@ -86,7 +86,7 @@ constexpr core::Kernel backward_row(core::Kernel row) {
   using Last = std::tuple_element_t<sizeof...(Others), std::tuple<First, Others...>>;
   static_assert(((Others::kRows == Last::kRows) && ...));
   constexpr core::DenseTraits kTraits{First::Policy::kMasked, First::Policy::kGeneral,
-                                      First::kAddsDq, requires { requires First::kOrdersDq; }};
+                                      First::kAddsDq, requires { requires First::kHasWriter; }};
   row.family = kTraits.adds_dq ? &core::kFusedBackward : &core::kDense;
   row.offers = kTraits.adds_dq ? core::fused_backward_offers(kTraits) : core::dense_offers(kTraits);
   row.traits = &core::kConstant<kTraits>;

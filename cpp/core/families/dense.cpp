@@ -11,9 +11,13 @@ namespace {
 
 /// A split of the key side should stream at least this many queries, to be worth its sum.
 constexpr int64_t kQueriesPerSplit = 512;
-/// The queries, of all heads, that a typical tile of keys streams: from which it is split for the
-/// sake of L2, and in each part.
-constexpr double kQueriesToSplitForCache = 5000, kQueriesInCachedSplit = 3000;
+/// The queries, of all heads, that a typical tile of keys streams: from which tiles drift out of
+/// L2's reach, and in each part of one that is split for that.
+constexpr double kQueriesToDrift = 5000, kQueriesInCachedSplit = 3000;
+/// Without `deterministic`, tiles take turns from so many waves and so many queries of one head,
+/// and up to so many columns in a KV head's query heads.
+constexpr int64_t kWavesToTakeTurns = 6, kWidestGroupInTurns = 512;
+constexpr double kQueriesToTakeTurns = 2048;
 /// However large a bias is, its gradient may have this many float32 sums.
 constexpr double kLeastDbiasParts = 4;
 /// In rows: the period of a shared tile's swizzle.
@@ -21,7 +25,7 @@ constexpr int32_t kShortestRun = 8;
 
 bool adds_dq(const Kernel& kernel) { return kernel.traits_as<DenseTraits>().adds_dq; }
 
-bool orders_dq(const Kernel& kernel) { return kernel.traits_as<DenseTraits>().orders_dq; }
+bool has_writer(const Kernel& kernel) { return kernel.traits_as<DenseTraits>().has_writer; }
 
 bool maps_pages(const Problem& p, const Kernel& kernel) {
   return p.page_table.present && kernel.loading == Loading::kTensorMaps;
@@ -87,17 +91,42 @@ int64_t splits_to_fill(const Workload& workload, const Kernel& kernel, int64_t t
   return clamp<int64_t>(most, 1, enough);
 }
 
+/// Those of one head that a typical tile of keys streams.
+double typical_queries(const Workload& workload) {
+  return std::min<double>(keys_of_a_query(workload), workload.problem.queries);
+}
+
 /// Unequal tiles drift apart, the further the more queries each streams, and then their queries and
-/// dq do not fit in L2 together. A long tile's heads are split for that too.
-int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles,
-                      const Device& device) {
+/// dq do not fit in L2 together. `key_range` most often holds documents, which keep tiles short.
+bool tiles_drift(const Workload& workload, const Kernel& kernel) {
   const Problem& p = workload.problem;
+  return splits_share_sums(kernel, p) && !p.sees_everything() && !p.has_key_range() &&
+         typical_queries(workload) * static_cast<double>(p.group_size()) >= kQueriesToDrift;
+}
+
+/// Tiles that take turns to add to dq give the same bits every time, and also cannot drift. But
+/// each starts only after the one before it, which pays where they are many and long, with few
+/// heads.
+bool takes_turns(const Workload& workload, const Kernel& kernel, const Device& device) {
+  const Problem& p = workload.problem;
+  if (!has_writer(kernel) || kernel.traits_as<DenseTraits>().masked) return false;
+  if (p.deterministic) return true;
+  const int64_t tiles = tiles_per_head(p, Side::kKeys, p.owners(Side::kKeys), kernel.key_tile.keys);
+  const bool is_causal = !p.ragged() && p.window.left == WindowBounds::kUnlimited;
+  return is_causal && tiles_drift(workload, kernel) &&
+         typical_queries(workload) >= kQueriesToTakeTurns &&
+         tiles * p.kv_heads >= kWavesToTakeTurns * device.processors &&
+         p.group_size() * std::max(kernel.max_dim, 64) <= kWidestGroupInTurns;
+}
+
+/// Otherwise tiles that would drift have their heads split, which shortens them.
+int64_t choose_splits(const Workload& workload, const Kernel& kernel, int64_t tiles, bool in_turns,
+                      const Device& device) {
   const int64_t filling = splits_to_fill(workload, kernel, tiles, device);
-  if (!splits_share_sums(kernel, p) || p.sees_everything()) return filling;
-  const double queries = std::min<double>(typical_keys(p), p.queries);  // of one head
-  if (queries * static_cast<double>(p.group_size()) < kQueriesToSplitForCache) return filling;
-  const auto heads = static_cast<int64_t>(std::max(kQueriesInCachedSplit / queries, 1.0));
-  return std::max(filling, ceil_div<int64_t>(p.group_size(), heads));
+  if (in_turns || !tiles_drift(workload, kernel)) return filling;
+  const double heads = std::max(kQueriesInCachedSplit / typical_queries(workload), 1.0);
+  return std::max(filling,
+                  ceil_div<int64_t>(workload.problem.group_size(), static_cast<int64_t>(heads)));
 }
 
 /// Where few keys meet many queries, and the splits of the heads leave the GPU idle, each of those
@@ -163,7 +192,7 @@ Grid order_tiles(const Workload& workload, const Kernel& kernel, Side side, cons
   int64_t tiles = per_head * (of_queries ? p.heads : p.kv_heads);
   int64_t head_splits = 1;
   if (!of_queries) {
-    head_splits = choose_splits(workload, kernel, tiles, device);
+    head_splits = choose_splits(workload, kernel, tiles, own.takes_turns, device);
     order.token_splits = choose_token_splits(workload, kernel, tiles, head_splits, device);
     order.splits = head_splits * order.token_splits;
   }
@@ -178,19 +207,27 @@ Grid order_tiles(const Workload& workload, const Kernel& kernel, Side side, cons
   Grid grid = grid_for(tiles, kernel, side, device);
   if (p.varlen(side)) grid.dynamic = true, grid.table_entries = per_head;
 
-  if (own.orders_dq) grid.dynamic = true;
+  if (own.takes_turns) grid.dynamic = true;
 
-  // Tiles that wait for each other must not be neighbours.
-  if (!p.sees_everything() || own.orders_dq) {
+  // The longest go first, unless a tile waits for the one before it.
+  const bool limited_left = p.window.left != WindowBounds::kUnlimited,
+             limited_right = p.window.right != WindowBounds::kUnlimited;
+  order.reversed = of_queries ? limited_right : limited_left && !limited_right && !own.takes_turns;
+
+  // Tiles that wait for each other's dq must not be neighbours.
+  if (!p.sees_everything() || has_writer(kernel)) {
     // Each half of the L2 keeps its own copy of what its multiprocessors read, and the rows pass
     // through as well, so the columns get a third of it.
     const int64_t column_bytes = size_of(kernel.dtype_of(&Problem::k)) * p.dim +
                                  size_of(kernel.dtype) * p.value_dim +
                                  (adds_dq(kernel) ? size_of(DType::kFloat32) * p.dim : 0);
     const int64_t heads_read = of_queries ? 1 : ceil_div(p.group_size(), head_splits);
-    order.cached_columns = std::max<int64_t>(device.cache_bytes / 3 / column_bytes / heads_read, 1);
-    // A causal tile's later queries are few, and more heads between neighbours shorten their waits.
-    if (own.orders_dq && !p.sees_everything()) order.cached_columns *= 2;
+    int64_t columns = device.cache_bytes / 3 / column_bytes;
+    // Tiles that take turns stay together, so their heads need less of L2. Where a tile's queries
+    // are few, more heads between neighbours shorten their waits.
+    if (!own.takes_turns) columns /= heads_read;
+    if (own.takes_turns && heads_read == 1 && !p.sees_everything()) columns *= 3;
+    order.cached_columns = std::max<int64_t>(columns, 1);
   }
   return grid;
 }
@@ -202,9 +239,9 @@ void stage_scratch(const Workload& workload, const Kernel& kernel, DenseSchedule
   if (adds_dq(kernel)) {
     Extents sums = workload.problem.dq_accum_extents();
     stage_query_rows(workload, "dq_accum", &Problem::dq_accum, sums, workspace);
-    if (orders_dq(kernel)) {
-      sums.token /= Problem::kAccumRows, sums.column = 2;
-      stage_query_rows(workload, "dq_turns", &Problem::dq_turns, sums, workspace);
+    if (has_writer(kernel)) {
+      sums.token /= Problem::kAccumRows, sums.column = 1;
+      stage_query_rows(workload, "dq_states", &Problem::dq_states, sums, workspace);
       workspace.stagings.back().role = Staging::Role::kZeroed;
     }
   }
@@ -240,7 +277,7 @@ double dense_cost(const Problem& p, const Kernel& kernel, const Device& device) 
 Schedule plan_dense(const Workload& workload, const Kernel& kernel, const Device& device,
                     Workspace& workspace) {
   const Problem& p = workload.problem;
-  DenseSchedule own{.orders_dq = orders_dq(kernel)};
+  DenseSchedule own{.takes_turns = takes_turns(workload, kernel, device)};
   const Grid queries = order_tiles(workload, kernel, Side::kQueries, device, own);
   const Grid keys = p.dk.present || p.dv.present
                         ? order_tiles(workload, kernel, Side::kKeys, device, own)

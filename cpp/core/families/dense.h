@@ -17,8 +17,8 @@ inline constexpr int32_t kTokenSplitStep = 128;
 struct DenseTraits {
   bool masked = false;  ///< Whether it has the masked score policy, or the general one
   bool general = false;
-  bool adds_dq = false;    ///< See core/families/fused_backward.h
-  bool orders_dq = false;  ///< Likewise
+  bool adds_dq = false;     ///< See core/families/fused_backward.h
+  bool has_writer = false;  ///< See hopper/backward/dq_writer.cuh
 };
 
 /// Float8 inputs are widened as they are copied. A row that reads a paged cache in place adds
@@ -44,6 +44,8 @@ struct DenseSchedule {
     int64_t parts = 1;
     /// So many of the splits have the same query heads, and divide their tokens.
     int64_t token_splits = 1;
+    /// Whether a head's tiles go from the last to the first.
+    bool reversed = false;
   };
 
   Order queries, keys;
@@ -53,7 +55,7 @@ struct DenseSchedule {
   /// Whether the tiles that add to the same part of dbias go to one CTA, one after another.
   bool ordered = false;
   /// Whether a tile of keys waits for the one before it, to add to dq.
-  bool orders_dq = false;
+  bool takes_turns = false;
 
   [[nodiscard]] Order of(Side side) const { return side == Side::kQueries ? queries : keys; }
 };

@@ -9,8 +9,8 @@ namespace anyattn::core {
 namespace {
 
 /// Until a query sees this many keys for each of its columns, recomputing the scores costs less
-/// than adding dq up in memory.
-constexpr double kKeysToAddDq = 8;
+/// than adding dq up in memory. Scores that are not plain cost more to recompute.
+constexpr double kKeysToAddDq = 7, kKeysToAddDqWithOptions = 2;
 /// The portable kernels multiply more slowly, and gain from this many keys in all.
 constexpr double kKeysToAddDqByVectors = 64;
 /// The same for a pair of CTAs, whose heads are wide.
@@ -18,30 +18,17 @@ constexpr double kKeysToAddDqInPairs = 256;
 /// Up to this D + Dv, the split method's seven products beat a pair's five.
 constexpr int32_t kNarrowHeads = 320;
 
-/// Where lengths vary, most scores belong to sequences that are longer than the mean.
-double keys_of_a_query(const Workload& workload) {
-  Problem one = workload.problem;
-  if (!one.varlen(Side::kQueries)) return typical_keys(one);
-  const auto typical = [&](Side side) {
-    return static_cast<int32_t>(
-        std::min(2 * mean_tokens(workload.problem, side), workload.longest(side)));
-  };
-  one.queries = typical(Side::kQueries), one.keys = typical(Side::kKeys);
-  return typical_keys(one);
-}
-
 Refusal refuse(const Workload& workload, const Kernel& kernel, const Device& /*device*/) {
   const Problem& p = workload.problem;
-  if (!p.dq.present || !p.dk.present || !p.dv.present)
-    return {"it computes dq, dk and dv together, and not all are asked for"};
-  if (p.dbias.present) return {"it does not compute dbias"};
-  if (p.sharers(p.dk) != p.sharers(p.dv)) return {"k and v broadcast differently"};
+  if (const Refusal refusal = refuse_to_fuse(p)) return refusal;
   const bool in_pairs = kernel.cluster > 1;
   if (in_pairs && p.dim + p.value_dim <= kNarrowHeads)
     return {"it pays where the two head sizes add up to over {}", {kNarrowHeads}};
   const bool by_vectors = kernel.loading == Loading::kVectors;
   const double keys = keys_of_a_query(workload);
-  const double by_tma = in_pairs ? kKeysToAddDqInPairs : kKeysToAddDq * kernel.max_dim;
+  const double per_column =
+      kernel.traits_as<DenseTraits>().masked ? kKeysToAddDqWithOptions : kKeysToAddDq;
+  const double by_tma = in_pairs ? kKeysToAddDqInPairs : per_column * kernel.max_dim;
   const double least_keys = by_vectors ? kKeysToAddDqByVectors : by_tma;
   if (keys < least_keys) {
     return {"a query sees about {} keys, and it pays from {}",
@@ -62,6 +49,14 @@ double cost(const Problem& p, const Kernel& kernel, const Device& device) {
 }
 
 }  // namespace
+
+Refusal refuse_to_fuse(const Problem& p) {
+  if (!p.dq.present || !p.dk.present || !p.dv.present)
+    return {"it computes dq, dk and dv together, and not all are asked for"};
+  if (p.dbias.present) return {"it does not compute dbias"};
+  if (p.sharers(p.dk) != p.sharers(p.dv)) return {"k and v broadcast differently"};
+  return {};
+}
 
 constinit const Family kFusedBackward{.refuse = refuse, .cost = cost, .plan = plan_dense};
 

@@ -8,14 +8,16 @@ namespace anyattn::core {
 
 extern const Family kFusedBackward;
 
-/// A row that has room for a bias adds kBias. The tiles add in an order that varies, unless they
-/// take turns.
+/// Why no one kernel can make all of a call's gradients.
+Refusal refuse_to_fuse(const Problem& p);
+
+/// A row that has room for a bias adds kBias, and one whose tiles can take turns kDeterministic.
 constexpr Features fused_backward_offers(DenseTraits traits) {
   Features offers = kCausal | kWindow | kQOffset | kQLengths | kKvLengths | kKvStarts | kVarlenQ |
                     kVarlenK | kSinks;
   if (traits.masked) offers |= kChunk | kKeyRange | kMask;
   if (traits.general) offers |= kSoftcap | kAlibi | kDropout;
-  return traits.orders_dq ? offers | kDeterministic : offers;
+  return offers;
 }
 
 }  // namespace anyattn::core

@@ -12,4 +12,9 @@ extern const Family kShortSequences;
 inline constexpr Features kShortSequencesOffers =
     dense_offers({}) & ~(kNumSplits | kFloat8Q | kFloat8Kv);
 
+/// The backward pass in one kernel, where neither a sequence's keys nor its queries are more than a
+/// tile's rows. Only the device knows whether that is so of a varlen batch.
+extern const Family kWholeSequences;
+inline constexpr Features kWholeSequencesOffers = kShortSequencesOffers & ~(kVarlenQ | kVarlenK);
+
 }  // namespace anyattn::core

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/problem/require.h"
+#include "core/validate/workload.h"
 
 namespace anyattn::core {
 namespace {
@@ -36,6 +37,17 @@ double typical_keys(const Problem& p) {
   return p.window == WindowBounds{}
              ? most
              : std::min(most, visible(p.window.left, side) + visible(p.window.right, side));
+}
+
+double keys_of_a_query(const Workload& workload) {
+  Problem one = workload.problem;
+  if (!one.varlen(Side::kQueries)) return typical_keys(one);
+  const auto typical = [&](Side side) {
+    return static_cast<int32_t>(
+        std::min(2 * mean_tokens(workload.problem, side), workload.longest(side)));
+  };
+  one.queries = typical(Side::kQueries), one.keys = typical(Side::kKeys);
+  return typical_keys(one);
 }
 
 int64_t tiles_per_head(const Problem& p, Side side, Batch owners, int64_t rows) {
@@ -79,8 +91,12 @@ int64_t resident_ctas(const Device& device, const Kernel& kernel) {
   return clamp<int64_t>(kernel.ctas_per_sm, 1, fitting);
 }
 
+int tile_bits(const Device& device) {
+  return device.target.platform == Platform::kRocm ? kRocmTileBits : kCudaTileBits;
+}
+
 void check_tile_count(int64_t tiles, const Kernel& kernel, Side side, const Device& device) {
-  const int bits = device.target.platform == Platform::kRocm ? kRocmTileBits : kCudaTileBits;
+  const int bits = tile_bits(device);
   require(tiles >> bits == 0, "the call has ", tiles, " tiles of ", tile_rows(kernel, side),
           " tokens; on this GPU the limit is 2^", bits, " - 1. Split the batch.");
 }

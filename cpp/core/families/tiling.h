@@ -8,11 +8,16 @@
 
 namespace anyattn::core {
 
+struct Workload;
+
 /// Of one side of a sequence, rounded up.
 int64_t mean_tokens(const Problem& p, Side side);
 
 /// About how many keys a query sees.
 double typical_keys(const Problem& p);
+
+/// The same within a varlen batch's sequences. Most scores belong to those longer than the mean.
+double keys_of_a_query(const Workload& workload);
 
 /// The most tiles of `rows` that one head has, over all the sequences of a side.
 int64_t tiles_per_head(const Problem& p, Side side, Batch owners, int64_t rows);
@@ -37,6 +42,9 @@ inline int64_t resident_workers(const Device& device, const Kernel& kernel) {
 inline int tile_rows(const Kernel& kernel, Side side) {
   return side == Side::kQueries ? kernel.tile.queries : kernel.key_tile.keys;
 }
+
+/// A grid has fewer than 2 to this power of tiles.
+int tile_bits(const Device& device);
 
 /// Throws unless a GPU's grid can count that many.
 void check_tile_count(int64_t tiles, const Kernel& kernel, Side side, const Device& device);

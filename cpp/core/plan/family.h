@@ -39,6 +39,9 @@ struct Family {
 
   /// Whether its kernels read the bias from a copy in their own order, and never in place.
   bool packs_bias = false;
+
+  /// `explain` leaves the family out for a call with longer sequences than this.
+  int64_t rival_up_to = INT64_MAX;
 };
 
 }  // namespace anyattn::core

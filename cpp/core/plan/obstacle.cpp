@@ -98,6 +98,7 @@ std::vector<std::string> passed_over(const Request& request, KernelList table,
     seen.push_back(kernel.name);
     // One that starts at wide heads is no rival for a narrow one.
     if (kernel.max_dim / 2 >= std::max(chosen.max_dim, 128)) continue;
+    if (request.workload.longest() > kernel.family->rival_up_to) continue;
     const std::string reason = reason_for(nearest_miss(request, table, kernel.name), request);
     if (reason.empty()) continue;
     const bool shares_line = kernel.family == last_family && reason == last_reason;

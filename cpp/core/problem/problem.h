@@ -82,7 +82,7 @@ struct Problem {
   Operand tq, tk, tv, tout, tlse;  ///< Tangents
   Operand lse_delta;  ///< Workspace, for a kernel that asks for it: four floats for each query
   Operand dq_accum;   ///< Likewise: dq in float32, while many CTAs add to it
-  Operand dq_turns;   ///< Likewise: whose turn that is. See hopper/backward/dq_writer.cuh.
+  Operand dq_states;  ///< Likewise: a word for each block of it, 0 until that is written
   Operand q_offsets;  ///< Replaces `q_offset` when present
   Operand q_lengths, kv_lengths, kv_starts;
   Operand cu_seqlens_q, cu_seqlens_k;  ///< Indexed as tokens
@@ -333,7 +333,7 @@ inline constexpr std::array kOperands = {
     &Problem::q, &Problem::k, &Problem::v, &Problem::out, &Problem::lse, &Problem::row_max,
     &Problem::dout, &Problem::dlse, &Problem::dq, &Problem::dk, &Problem::dv,
     &Problem::tq, &Problem::tk, &Problem::tv, &Problem::tout, &Problem::tlse,
-    &Problem::lse_delta, &Problem::dq_accum, &Problem::dq_turns,
+    &Problem::lse_delta, &Problem::dq_accum, &Problem::dq_states,
     &Problem::q_offsets, &Problem::q_lengths, &Problem::kv_lengths, &Problem::kv_starts,
     &Problem::cu_seqlens_q, &Problem::cu_seqlens_k, &Problem::page_table,
     &Problem::bias, &Problem::dbias, &Problem::mask, &Problem::range_starts, &Problem::range_ends,

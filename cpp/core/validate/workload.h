@@ -40,6 +40,9 @@ struct Workload {
 
   /// The most tokens that a sequence is likely to have. A hint too small to be true is ignored.
   [[nodiscard]] int64_t longest(Side side) const;
+  [[nodiscard]] int64_t longest() const {
+    return std::max(longest(Side::kQueries), longest(Side::kKeys));
+  }
 
   /// 0 if there is nothing to write.
   [[nodiscard]] int64_t launches() const;

@@ -24,8 +24,18 @@ struct BackwardShape {
   int row_stages;
   int out_slots;
   bool rows_in_registers = false;
-  int dq_fragments = 0;    ///< Of a warp's dQ, those that are staged. If none, a bias may be.
-  bool orders_dq = false;  ///< See dq_writer.cuh
+  /// Whether dQ is staged while dK and S run, and not only dV. It takes registers.
+  bool stages_late = false;
+  /// See dq_writer.cuh. Without it the math warps add dQ themselves, to sums that were cleared
+  /// beforehand, and have room to stage a bias.
+  bool dq_writer = true;
+  int dq_fragments = 0;  ///< Of such a warp's dQ, those that it stages
+};
+
+/// A word of `dq_states`, and what it becomes. See dq_writer.cuh.
+struct DqRelease {
+  uint32_t* word;
+  uint32_t value;
 };
 
 template <class Element, int kHeadDim, int kHeadValueDim, Gradients kGradients,
@@ -38,7 +48,9 @@ struct Backward : attention::Computing<kGradients> {
   static constexpr int kGroups = kShape.warpgroups, kMathWarps = kGroups * tile::kGroupWarps;
   static constexpr int kRows = kGroups * tile::kGroupRows, kColumns = kShape.block_n;
   static constexpr int kStages = kShape.stages, kRowStages = kShape.row_stages;
-  static constexpr bool kRowsInRegisters = kShape.rows_in_registers, kOrdersDq = kShape.orders_dq;
+  static constexpr bool kRowsInRegisters = kShape.rows_in_registers,
+                        kStagesLate = kShape.stages_late;
+  static constexpr bool kHasWriter = kAddsDq && kShape.dq_writer;
 
   template <int kTokens>
   using Pair = PairOfTiles<T, kTokens, kDim, kValueDim>;
@@ -48,16 +60,16 @@ struct Backward : attention::Computing<kGradients> {
       std::conditional_t<kNeedsDs, Pair<tile::kGroupRows>, QkTile<T, tile::kGroupRows, kDim>>;
   using ColumnTiles = Pair<kColumns>;
   using Maps = SideMaps<tile::MappedTensor>;
-  /// They travel with the queries. To make room for the whole of an ordered dQ they have a shorter
-  /// ring of their own, with the item of every second query.
-  static constexpr int kLseDeltaEvery = kOrdersDq ? 2 : 1;
-  static constexpr int kLseDeltaStages = kOrdersDq ? 2 : kOfKeys ? kStages : kGroups * kRowStages;
+  /// They travel with the queries. To make room for the whole of the writer's dQ they have a
+  /// shorter ring of their own, with the item of every second query.
+  static constexpr int kLseDeltaEvery = kHasWriter ? 2 : 1;
+  static constexpr int kLseDeltaStages = kHasWriter ? 2 : kOfKeys ? kStages : kGroups * kRowStages;
   using LseDeltaTile =
       tile::SharedList<attention::LseDelta, kOfKeys ? kColumns / kLseDeltaEvery : tile::kGroupRows>;
   using OutputStage =
       tile::OutputStage<T, decltype(ColumnTiles::v_do)::kPanelColumns, kShape.out_slots>;
 
-  static constexpr bool kTakesBias = kScoring == kGeneral && kShape.dq_fragments == 0;
+  static constexpr bool kTakesBias = kScoring == kGeneral && !kHasWriter;
   using Bias = std::conditional_t<
       !kTakesBias, attention::NoBias,
       std::conditional_t<OutputStage::kExists, attention::BiasStage<T, kSide, kColumns>,
@@ -68,7 +80,12 @@ struct Backward : attention::Computing<kGradients> {
   using Scheduler = std::conditional_t<kMakesDbias, attention::OrderedTileScheduler<kRows>,
                                        attention::TileScheduler<kSide, kRows>>;
 
-  static constexpr int kDsStages = 2, kDqFragments = kShape.dq_fragments;
+  /// Each warpgroup has half of a step's dQ: half the queries, or else half of K's columns.
+  static constexpr bool kDividesQueries = kColumns == 2 * tile::kGroupRows;
+  static constexpr int kDqColumns = kDividesQueries ? kDim : kDim <= 64 ? 32 : 64;
+  static constexpr int kDqFragments =
+      kHasWriter ? kDqColumns / attention::AccumFragment::kColumns : kShape.dq_fragments;
+  static constexpr int kDsStages = 2;
   /// The loader is never more than kStages + kDsStages steps ahead of the oldest dQ.
   static constexpr int kDqSteps = 2 * kStages;
   using DsTile = tile::SharedTile<T, kRows, kColumns>;  ///< dS, on its way to dQ
@@ -85,9 +102,10 @@ struct Backward : attention::Computing<kGradients> {
     OutputStage output;
   };
 
-  struct OrderBarriers {
+  struct WriterMemory {
     tile::RingBarriers<2> lse_delta;
     ptx::Mbarrier dq_read[kGroups];
+    DqRelease releases[2];
   };
 
   template <class AnyWork, class Step>
@@ -96,23 +114,25 @@ struct Backward : attention::Computing<kGradients> {
     ColumnTiles columns[kStages];
     Own own[kMathWarps];
     std::conditional_t<kAddsDq, DsTile, std::byte> ds[kDsStages];
-    Step dq_blocks[kAddsDq && !kOrdersDq ? kDqSteps : 1];  ///< Where each step's dQ goes
     AnyWork work[kWorkStages];
     tile::RingBarriers<kWorkStages> work_barriers;
     tile::RingBarriers<kRowStages> row_barriers[kGroups];
     tile::RingBarriers<kStages> column_barriers;
     tile::RingBarriers<kDsStages> ds_barriers;
-    std::conditional_t<kOrdersDq, OrderBarriers, std::byte> order;
+    union {
+      std::conditional_t<kHasWriter, WriterMemory, std::byte> writer;
+      Step dq_blocks[kAddsDq && !kHasWriter ? kDqSteps : 1];  ///< Or where each step's dQ goes
+    };
     LseDeltaTile lse_delta[kLseDeltaStages];
 
     ANYATTN_DEVICE void init(const core::Problem&) {
       for (auto& barriers : row_barriers) barriers.init(kAddsDq ? kMathWarps : tile::kGroupWarps);
       if (kAddsDq) ds_barriers.init(kMathWarps, kMathWarps);
       column_barriers.init(kMathWarps);
-      work_barriers.init(kMathWarps + 1 + (kOrdersDq ? kGroups : 0));
-      if constexpr (kOrdersDq) {
-        order.lse_delta.init(kMathWarps);
-        for (ptx::Mbarrier& barrier : order.dq_read) barrier.init(1);
+      work_barriers.init(kMathWarps + 1 + kHasWriter);
+      if constexpr (kHasWriter) {
+        writer.lse_delta.init(kMathWarps);
+        for (ptx::Mbarrier& barrier : writer.dq_read) barrier.init(1);
       }
     }
   };
@@ -122,6 +142,7 @@ struct Backward : attention::Computing<kGradients> {
     core::Problem problem;
     Scheduler scheduler;
     attention::BiasGradient<T> dbias;
+    bool takes_turns;
     typename Policy::Params policy{problem};
     float scale = attention::narrowed(problem.scale);
     float scale_log2 = attention::narrowed(policy.scale * std::numbers::log2e);
@@ -132,7 +153,10 @@ struct Backward : attention::Computing<kGradients> {
     Epilogue<T, OutputStage> dv{kValues ? problem.dv : core::Operand{}, problem.value_dim};
 
     explicit Params(const core::Launch& launch)
-        : problem(launch.problem), scheduler(launch), dbias(launch) {
+        : problem(launch.problem),
+          scheduler(launch),
+          dbias(launch),
+          takes_turns(launch.own<core::DenseSchedule>().takes_turns) {
       for (int first = 0; first < kLseDeltaEvery; ++first) {
         core::Operand items = problem.lse_delta;
         items.data = items.row({}, first, 0), items.strides.token *= kLseDeltaEvery;
@@ -148,13 +172,17 @@ struct Backward : attention::Computing<kGradients> {
   ANYATTN_DEVICE static void with_mask(const auto&...) {}
 
   static void launch(const core::Launch& launch) { launch_kernel<Backward>(launch); }
-  /// dQ is added in whole fragments, or in order by whole blocks, so blocks start where those do.
+  /// dQ is added in whole fragments, or by the writer in whole blocks, so blocks start where those
+  /// do.
   ANYATTN_DEVICE static void schedule(const Params& p, Shared& shared) {
-    constexpr int kAlignment = kOrdersDq ? kColumns : kAddsDq ? attention::AccumFragment::kRows : 1;
-    schedule_tiles<Backward, kAlignment, kOrdersDq>(p, shared);
+    constexpr int kAlignment = kHasWriter ? kColumns
+                               : kAddsDq  ? attention::AccumFragment::kRows
+                                          : 1;
+    schedule_tiles<Backward, kAlignment>(p, shared,
+                                         kHasWriter && !Policy::kMasked && p.takes_turns);
   }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
-  ANYATTN_DEVICE static void write_dq(const Params& p, Shared& shared, int group);
+  ANYATTN_DEVICE static void write_dq(const Params& p, Shared& shared, bool releases);
   ANYATTN_DEVICE static void compute(const Params& p, Shared& shared, int warp);
 };
 

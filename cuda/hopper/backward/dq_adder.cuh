@@ -27,12 +27,12 @@ class DqAdder {
   using DsTile = typename Config::DsTile;
   using KeyTile = decltype(Config::RowTiles::qk);
   static constexpr int kLag = Config::kDsStages;
-  static constexpr bool kHalvesAreQueries = DqShare<Config>::kDividesQueries;
+  static constexpr bool kHalvesAreQueries = Config::kDividesQueries;
   static_assert(Config::kGroups == 2 && DsTile::kPanels * KeyTile::kPanels <= 2);
 
  public:
   using Addition = AccumAddition<Config::kDqFragments>;
-  using Half = tile::Accumulator<DqShare<Config>::kColumns>;
+  using Half = tile::Accumulator<Config::kDqColumns>;
 
   ANYATTN_DEVICE DqAdder(const typename Config::Params& p, typename Config::Shared& shared,
                          int warp)
@@ -77,7 +77,7 @@ class DqAdder {
   ANYATTN_DEVICE Addition prepare() {
     due_ = written_.count() != read_.count();
     if (due_) read_.wait();
-    if (Config::kOrdersDq) return {nullptr, 0, shared_.own[warp_].dq};
+    if (Config::kHasWriter) return {nullptr, 0, shared_.own[warp_].dq};
     const DqShare<Config> share(warp_, p_.problem);
     const typename Config::DqBlock block =
         Config::dq_block(p_, shared_.dq_blocks[step_], share.row);
@@ -90,7 +90,7 @@ class DqAdder {
       return shared_.rows[owner][others_keys_.slot()].qk.panel(KeyTile::kPanels == 1 ? 0 : group());
     };
     tile::start_transposed_times(dq, read_.front().panel(kHalvesAreQueries ? group() : 0),
-                                 keys_of(0), keys_of(1), group() * DqShare<Config>::kColumns);
+                                 keys_of(0), keys_of(1), group() * Config::kDqColumns);
   }
 
   /// Call once that product has finished.
@@ -107,13 +107,13 @@ class DqAdder {
   ANYATTN_DEVICE int group() const { return warp_ / tile::kGroupWarps; }
 
   ANYATTN_DEVICE void send_fenced(const Addition& addition) const {
-    if (!Config::kOrdersDq) return addition.send_fenced();
+    if (!Config::kHasWriter) return addition.send_fenced();
     if (due_) DqHandOver::give(group());
   }
 
   /// Until it has read all that has been released.
   ANYATTN_DEVICE void wait_for_writer() const {
-    if constexpr (Config::kOrdersDq) shared_.order.dq_read[group()].wait(read_.count() % 2 ^ 1);
+    if constexpr (Config::kHasWriter) shared_.writer.dq_read[group()].wait(read_.count() % 2 ^ 1);
   }
 
   const typename Config::Params& p_;

@@ -5,7 +5,9 @@
 
 namespace anyattn::hopper {
 
-core::KernelList backward_plain();
+core::KernelList backward_fused();
+core::KernelList backward_ordered();
+core::KernelList backward_split();
 core::KernelList backward_general();
 core::KernelList backward_sparse();
 

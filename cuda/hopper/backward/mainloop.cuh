@@ -32,20 +32,20 @@ class BackwardLoader {
  private:
   ANYATTN_DEVICE void load(const Work& work, Request& request) {
     for_each_step<Config>(work, request, p_.problem, [&](const tile::TileCoord& at, bool first) {
-      if constexpr (Config::kAddsDq && !Config::kOrdersDq) {
+      if constexpr (Config::kAddsDq && !Config::kHasWriter) {
         const uint32_t row = attention::accum_row(work, at.token - work.first_column, p_.problem);
         shared_.dq_blocks[columns_.count() % Config::kDqSteps] = {
             attention::first_fragment(p_.problem.dq_accum, at.batch, row, at.head), at.rows};
       }
-      push<Config::kOfKeys && !Config::kOrdersDq>(columns_, p_.columns, shared_.lse_delta, at);
-      if constexpr (Config::kOrdersDq) push_lse_delta(at);
+      push<Config::kOfKeys && !Config::kHasWriter>(columns_, p_.columns, shared_.lse_delta, at);
+      if constexpr (Config::kHasWriter) push_lse_delta(at);
       if (first) load_rows(work);  // second, since their buffers may still be in use
     });
   }
 
   ANYATTN_DEVICE void push_lse_delta(const tile::TileCoord& at) {
     const uint32_t token = at.token;
-    tile::Ring(shared_.lse_delta, shared_.order.lse_delta, steps_++)
+    tile::Ring(shared_.lse_delta, shared_.writer.lse_delta, steps_++)
         .push(p_.lse_delta[token % 2],
               {at.batch, static_cast<int>(token / 2), at.head, at.rows - at.rows / 2});
   }
@@ -201,7 +201,7 @@ class BackwardWarp {
       }
       const auto apply = [&](const auto& mask) { hide(mask, scores, dp); };
       policy.with_mask(apply);
-      if constexpr (kAddsDq && !Config::kOrdersDq)
+      if constexpr (kAddsDq && !Config::kHasWriter)
         Config::with_mask(p_, work, shared_.dq_blocks[columns_.count() % Config::kDqSteps], warp_,
                           apply);
       if constexpr (Config::kMakesDbias) store_dbias(work, block, dp);
@@ -212,8 +212,8 @@ class BackwardWarp {
     const auto finish_step = [&] {
       const int gap = policy.open(block, blocks.begin);
       if (Policy::kGeneral || head + 1 == heads) steps -= gap * heads;
-      if constexpr (Config::kOrdersDq) {
-        tile::Ring lse_delta(shared_.lse_delta, shared_.order.lse_delta, dq_.steps());
+      if constexpr (Config::kHasWriter) {
+        tile::Ring lse_delta(shared_.lse_delta, shared_.writer.lse_delta, dq_.steps());
         differentiate(attention::ColumnLseDelta<2>{lse_delta.wait().items});
         lse_delta.release();
       } else if constexpr (Config::kOfKeys) {
@@ -237,9 +237,9 @@ class BackwardWarp {
       const ColumnTiles& coming = columns_.next().wait();
       const auto addition = dq_.prepare();
       ping_pong_.take();
-      start_gradients(p, ds, addition);
-      if constexpr (kNeedsDs && kValues) tile::finish<1>(dv_);
-      tile::start_times_transposed(scores, rows.qk, coming.qk);  // S
+      start_gradients_and(p, ds, addition, [&] {
+        tile::start_times_transposed(scores, rows.qk, coming.qk);  // S
+      });
       if constexpr (!kNeedsDs) ping_pong_.pass();
       finish_gradients<1>();
       if constexpr (kNeedsDs) {
@@ -289,6 +289,27 @@ class BackwardWarp {
     } else {
       if constexpr (kValues) tile::start_add_times(dv_, p, columns.v_do);
       if constexpr (kNeedsDs) tile::start_add_times(d_qk_, ds, columns.qk);
+    }
+  }
+
+  /// The same, and then the next step's scores, which take P's registers.
+  template <class Addition, class StartScores>
+  ANYATTN_DEVICE void start_gradients_and(Operand& p, Operand& ds, const Addition& addition,
+                                          StartScores start_scores) {
+    if constexpr (Config::kStagesLate) {
+      typename DqAdder<Config>::Half dq;
+      tile::start_add_times(dv_, p, columns_.front().v_do);
+      dq_.start(dq);
+      tile::start_add_times(d_qk_, ds, columns_.front().qk);
+      tile::finish<2>(dv_);
+      start_scores();
+      tile::finish<2>(dq);
+      dq_.add(addition, dq);
+      dq_.release();
+    } else {
+      start_gradients(p, ds, addition);
+      if constexpr (kNeedsDs && kValues) tile::finish<1>(dv_);
+      start_scores();
     }
   }
 

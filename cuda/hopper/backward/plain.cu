@@ -4,8 +4,19 @@
 
 namespace anyattn::hopper {
 
-core::KernelList backward_plain() {
-  static constexpr auto kRows = core::concatenated(kBackwardKernels<bf16>, kBackwardKernels<fp16>);
+constexpr auto kFusedRows =
+    core::concatenated(kFusedBackwardKernels<bf16>, kFusedBackwardKernels<fp16>);
+
+core::KernelList backward_fused() { return kFusedRows; }
+
+core::KernelList backward_ordered() {
+  static constexpr auto kRows = in_order(kFusedRows);
+  return kRows;
+}
+
+core::KernelList backward_split() {
+  static constexpr auto kRows =
+      core::concatenated(kSplitBackwardKernels<bf16>, kSplitBackwardKernels<fp16>);
   return kRows;
 }
 

@@ -52,6 +52,7 @@ constexpr core::Kernel sparse_backward() {
                                               .stages = 3,
                                               .row_stages = 1,
                                               .out_slots = 1,
+                                              .dq_writer = false,
                                               .dq_fragments = 6}>;
   core::Kernel row = table_row<Config>("hopper_sparse_backward_atomic");
   row.family = &core::kSparseBackward;

@@ -10,11 +10,18 @@ constexpr core::Kernel fused_backward(double speed = 1) {
   using Config = Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>;
   constexpr std::string_view kNames[] = {"hopper_backward_atomic", "hopper_backward_atomic_masked",
                                          "hopper_backward_atomic_general"};
-  core::Kernel row =
-      backward_row<Config>(kShape.orders_dq ? "hopper_backward_ordered" : kNames[kScoring]);
+  core::Kernel row = backward_row<Config>(kNames[kScoring]);
   if (Config::kTakesBias) row.offers |= core::kBias;
   row.speed = speed;
   return row;
+}
+
+/// The same kernels for `deterministic`, under which their tiles take turns. Scores must be plain:
+/// with a mask, a tile would not know whose turn comes before its own.
+constexpr auto in_order(auto rows) {
+  for (core::Kernel& row : rows)
+    row.name = "hopper_backward_ordered", row.offers |= core::kDeterministic;
+  return rows;
 }
 
 template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, BackwardShape kK,
@@ -31,46 +38,42 @@ constexpr core::Kernel split_backward() {
 // clang-format off
 using S = BackwardShape;
 template <class T>
-constexpr core::Kernel kBackwardKernels[] = {
+constexpr core::Kernel kFusedBackwardKernels[] = {
     fused_backward<T, kPlain, 32,
         S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 2, .out_slots = 1,
-          .rows_in_registers = true, .dq_fragments = 4}>(),
+          .rows_in_registers = true}>(),
+    fused_backward<T, kPlain, 64,
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
+    fused_backward<T, kPlain, 64,
+        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 2}>(0.75),
+    fused_backward<T, kPlain, 80,
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .rows_in_registers = true, .stages_late = true}>(),
+    fused_backward<T, kPlain, 96,
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .stages_late = true}>(),
+    fused_backward<T, kPlain, 128,
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
+          .stages_late = true}>(),
+};
+
+template <class T>
+constexpr core::Kernel kSplitBackwardKernels[] = {
     split_backward<T, kPlain, 32, 32,
         S{.warpgroups = 3, .block_n = 96, .stages = 4, .row_stages = 2, .out_slots = 1,
           .rows_in_registers = true},
         S{.warpgroups = 3, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1,
           .rows_in_registers = true}>(),
-    fused_backward<T, kPlain, 64,
-        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
-    fused_backward<T, kPlain, 64,
-        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 2,
-          .dq_fragments = 4}>(0.75),
-    fused_backward<T, kPlain, 64,
-        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 8, .orders_dq = true}>(),
     split_backward<T, kPlain, 64, 64,
         S{.warpgroups = 3, .block_n = 80, .stages = 4, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 1, .out_slots = 2}>(),
-    fused_backward<T, kPlain, 80,
-        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .rows_in_registers = true, .dq_fragments = 6}>(),
     split_backward<T, kPlain, 80, 80,
         S{.warpgroups = 3, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 1, .out_slots = 1,
           .rows_in_registers = true}>(),
-    fused_backward<T, kPlain, 96,
-        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
     split_backward<T, kPlain, 96, 96,
         S{.warpgroups = 3, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 80, .stages = 3, .row_stages = 1, .out_slots = 2}>(),
-    fused_backward<T, kPlain, 128,
-        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
-    fused_backward<T, kPlain, 128,
-        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 8, .orders_dq = true}>(),
     split_backward<T, kPlain, 128, 128,
         S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 1, .out_slots = 2,
           .rows_in_registers = true},
@@ -92,29 +95,25 @@ constexpr core::Kernel kBackwardKernels[] = {
 template <class T>
 constexpr core::Kernel kGeneralBackwardKernels[] = {
     fused_backward<T, kGeneral, 32,
-        S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 2, .out_slots = 1,
-          .dq_fragments = 4}>(),
+        S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 2, .out_slots = 1}>(),
     split_backward<T, kGeneral, 32, 32,
         S{.warpgroups = 2, .block_n = 128, .stages = 4, .row_stages = 2, .out_slots = 1,
           .rows_in_registers = true},
         S{.warpgroups = 3, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1}>(),
     fused_backward<T, kMasked, 64,
-        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     fused_backward<T, kGeneral, 64,
-        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     fused_backward<T, kGeneral, 64,
-        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1}>(),
+        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1,
+          .dq_writer = false}>(),
     split_backward<T, kGeneral, 64, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     fused_backward<T, kMasked, 128,
-        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     fused_backward<T, kGeneral, 128,
-        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1,
-          .dq_fragments = 6}>(),
+        S{.warpgroups = 2, .block_n = 64, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     split_backward<T, kGeneral, 128, 128,
         S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 1, .out_slots = 2,
           .rows_in_registers = true},

@@ -87,6 +87,8 @@ constexpr core::Kernel kGeneralForwardKernels[] = {
                      .q_stages = 2, .out_slots = 1, .q_in_registers = true, .scoring = kGeneral}>(),
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 4,
                      .q_stages = 2, .out_slots = 1, .scoring = kMasked}>(),
+    forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 4, .block_n = 64, .stages = 4,
+                     .q_stages = 2, .out_slots = 1, .scoring = kMasked}>(0.98),
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 3,
                      .q_stages = 1, .out_slots = 1, .scoring = kGeneral}>(),
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 2, .block_n = 128, .stages = 3,

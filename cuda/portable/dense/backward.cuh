@@ -27,6 +27,7 @@ class BackwardCta : public Cta<Config> {
       do {
         Base::take_source();
         if (!work().columns.empty()) mainloop(d_qk, dv);
+        if constexpr (Config::kStoresDq) store_dq();
       } while (Config::kOfKeys && !shared_.job.last);
       const core::Problem& problem = p_.problem;
       if constexpr (kNeedsDs)
@@ -51,6 +52,8 @@ class BackwardCta : public Cta<Config> {
 #pragma unroll
       for (int i = 0; i < kMTiles; ++i) p[i].set(weights[i]), ds[i].set(dp[i]);
       if constexpr (kValues) policy.drop(p[0]);
+      if constexpr (Config::kStoresDq)
+        tile::write(shared_.ds, Config::first_row(), step.block * Config::kColumns, ds[0]);
       if constexpr (Config::kAddsDq) {
         sum_all_three(d_qk, dv, p, ds, loader, step);
       } else {
@@ -149,6 +152,24 @@ class BackwardCta : public Cta<Config> {
           shared_.job.dq + int64_t{ahead / AccumFragment::kRows} * fragments + fragment,
           fragments - fragment, {seen.begin - first, seen.end - first}, dq[i]);
     }
+  }
+
+  /// dQ = dS^T K, for all the sequence's queries.
+  ANYATTN_DEVICE void store_dq() const {
+    static_assert(kMTiles == 1 && Config::kWarpsN == 1);
+    __syncthreads();
+    const core::Problem& problem = p_.problem;
+    const int query = Config::first_row();
+    if (query >= problem.queries) return;
+    Result dq = {};
+    if (!work().columns.empty() && query < work().columns.end) {
+      p_.multiplier.template add<Config::kRows, Config::kDim>(
+          dq, tile::left_in_transposed(shared_.ds, query), tile::right_in(shared_.loader.rows.qk));
+    }
+    dq[0].scale(p_.scale);
+    const tile::TileCoord at{work().batch(), query, work().column_heads.begin,
+                             problem.queries - query};
+    attention::Rows{problem.dq, at}.template put<T>(dq[0], problem.dim);
   }
 
   ANYATTN_DEVICE void store_dbias(const tile::Accumulator<kWarpColumns>& dp, int block) const {

@@ -9,10 +9,11 @@ namespace anyattn::portable {
 
 template <class Config>
 struct Shared {
-  using ScoreTile = tile::Swizzled<typename Config::T, Config::kRows, Config::kColumns>;
+  using ScoreTile = tile::Swizzled<typename Config::T, Config::kRows,
+                                   Config::kStoresDq ? Config::kRows : Config::kColumns>;
 
   typename LoaderFor<Config>::Memory loader;
-  If<Config::kAddsDq, ScoreTile> ds;
+  If<Config::kAddsDq || Config::kStoresDq, ScoreTile> ds;
   If<(Config::kWarpsN > 1), ScoreTile> weights;
   typename Config::Policy::Memory policies[Config::kWarps];
   typename Config::Job job;
@@ -81,6 +82,10 @@ class Cta {
   ANYATTN_DEVICE void describe(typename Config::Job& job, int index) const {
     using T = typename Config::T;
     const core::Problem& problem = p_.problem;
+    if constexpr (Config::kStoresDq) {  // which frees registers
+      __builtin_assume(!p_.problem.varlen(core::Side::kKeys) &&
+                       !p_.problem.varlen(core::Side::kQueries));
+    }
     const auto place = p_.scheduler.locate(blockIdx.x, problem);
     Span sources = p_.scheduler.sources(place);
     sources.begin += index;
@@ -91,6 +96,7 @@ class Cta {
     // dQ is added in whole fragments, so blocks start where those do.
     if (Config::kAddsDq && !work.columns.empty())
       work.columns.begin &= -attention::AccumFragment::kRows;
+    if (Config::kStoresDq && !work.columns.empty()) work.columns.begin = 0;
     static_cast<attention::Work&>(job.work) = work;
     Policy::complete(job.work, problem);
     job.seen.end = job.work.columns.end;

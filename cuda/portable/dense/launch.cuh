@@ -1,6 +1,7 @@
 // The portable kernel, and its rows in the table. Making a row builds its kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
@@ -15,8 +16,12 @@
 
 namespace anyattn::portable {
 
+/// The kernel that stores dQ would spill on Blackwell.
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
+constexpr int kCtasInRegisters = Config::kCtasPerSm - (Config::kStoresDq && isa::kHoistsEagerly);
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, kCtasInRegisters<Config>)
     attention_kernel(const __grid_constant__ typename Config::Params p) {
   isa::await_earlier_kernels();
   if (!p.scheduler.has(blockIdx.x, p.problem)) return;
@@ -116,6 +121,15 @@ constexpr core::Kernel short_backward() {
       row_of_kernels<Backward<T, kDim, Gradients::kQ, kShape, attention::kPlain>,
                      Backward<T, kDim, Gradients::kKV, kShape, attention::kPlain>>("", 1),
       "portable_backward_short");
+}
+
+template <class T, int kDim, Shape kShape>
+constexpr core::Kernel whole_backward() {
+  core::Kernel row =
+      row_of_kernels<KernelConfig<T, kDim, WholeSequences, kShape, attention::kPlain>>(
+          "portable_backward_short_fused", 1);
+  row.family = &core::kWholeSequences, row.offers = core::kWholeSequencesOffers;
+  return row;
 }
 
 }  // namespace anyattn::portable

@@ -61,6 +61,7 @@ constexpr core::Kernel kGeneralKernels[] = {
     split_backward<T, 128,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble},
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kDouble}>(),
+    split_backward<T, kWidestKeys, kWide, kWide, kWide>(),
     split_backward<T, kWidestKeys, kWideIn64K, kWideIn64K, kWideIn64K>(0.5),
     jvp<T, 64, S{.warps = 4, .block_n = 64, .ctas_per_sm = 2, .buffering = kSliced}>(),
     jvp<T, 128, S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kSliced}>(),
@@ -71,6 +72,7 @@ template <class T>
 constexpr core::Kernel kShortKernels[] = {
     short_forward<T, 64, S{.warps = 1, .block_n = 32, .ctas_per_sm = 16, .buffering = kSingle}>(),
     short_forward<T, 128, S{.warps = 1, .block_n = 16, .ctas_per_sm = 12, .buffering = kSingle}>(),
+    whole_backward<T, 64, S{.warps = 4, .block_n = 32, .ctas_per_sm = 4, .buffering = kDouble}>(),
     short_backward<T, 64, S{.warps = 1, .block_n = 16, .ctas_per_sm = 12, .buffering = kSingle}>(),
     short_backward<T, 128, S{.warps = 1, .block_n = 16, .ctas_per_sm = 8, .buffering = kSingle}>(),
 };
@@ -88,7 +90,6 @@ constexpr core::Kernel kCommonKernels[] = {
           .result = 256}>(),
     forward<T, kGeneral, kWidestKeys, kWide>(),
     forward<T, kGeneral, kWidestKeys, kWideIn64K>(0.5),
-    split_backward<T, kWidestKeys, kWide, kWide, kWide>(),
     jvp<T, kWidestKeys,
         S{.warps = 4, .block_n = 32, .ctas_per_sm = 2, .buffering = kStreamed, .slice = 64,
           .result = 128}>(),
