@@ -166,6 +166,7 @@ struct Backward : attention::Computing<kGradients> {
   };
 
   static constexpr attention::AccumOrder kAccumOrder = attention::AccumOrder::kByLane;
+  static constexpr bool kCanTakeTurns = kHasWriter && !Policy::kMasked;
 
   // The sparse kernel has its own of these two.
   ANYATTN_DEVICE static DqBlock dq_block(const Params&, const DqBlock& step, int) { return step; }
@@ -178,8 +179,7 @@ struct Backward : attention::Computing<kGradients> {
     constexpr int kAlignment = kHasWriter ? kColumns
                                : kAddsDq  ? attention::AccumFragment::kRows
                                           : 1;
-    schedule_tiles<Backward, kAlignment>(p, shared,
-                                         kHasWriter && !Policy::kMasked && p.takes_turns);
+    schedule_tiles<Backward, kAlignment>(p, shared, kCanTakeTurns && p.takes_turns);
   }
   ANYATTN_DEVICE static void load(const Params& p, Shared& shared);
   ANYATTN_DEVICE static void write_dq(const Params& p, Shared& shared, bool releases);

@@ -100,7 +100,7 @@ class DqWriter {
  private:
   ANYATTN_DEVICE void write(const Work& work) {
     const core::Problem& problem = p_.problem;
-    const bool takes_turns = !Config::Policy::kMasked && p_.takes_turns;
+    const bool takes_turns = Config::kCanTakeTurns && p_.takes_turns;
     const Span earlier = work.band.seen_by_any({work.rows.begin - Config::kRows, work.rows.begin});
     const int first_alone = earlier.empty() ? 0 : earlier.end;
     const uint32_t awaited = takes_turns ? uint32_t(work.rows.begin) / Config::kRows : kStored;
