@@ -46,10 +46,10 @@ def test_packed_sequences_and_a_hint_that_is_too_small(gpu):
     check(gpu, *inputs("bfloat16", offsets[-1], heads=4, batch=()), causal=True, **options)
 
 
-def check_fused(card, q, k, v, dout=None, **options):
+def check_fused(card, q, k, v, **options):
     plan = anyattn.explain(*card.put_all(q, k, v), backward=True, **card.put_options(options))
     assert "short_fused" in plan.kernel or card.is_emulated
-    card.check_both(q, k, v, dout, slacks=reference.slack_for_few_keys(q, k, v), **options)
+    card.check_both(q, k, v, slacks=reference.slack_for_few_keys(q, k, v), **options)
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(24, 32), (64, 64), (59, 59)])
