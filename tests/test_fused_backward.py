@@ -116,15 +116,19 @@ def test_a_mask_that_is_only_padding(gpu, dim, shown):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("shape", [(2, 4, 333, 1100), (2, 1, 1, 1100), (1, 4, 333, 1100)], ids=str)
-@pytest.mark.parametrize("causal", [False, True])
-def test_a_bias_that_needs_no_gradient(torch_cuda, shape, dtype, causal):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"causal": True}, {"mask": np.arange(1100) % 512 < 200}, {"softcap": 3.0}],
+    ids=lambda options: "".join(options),
+)
+def test_a_bias_that_needs_no_gradient(torch_cuda, shape, dtype, options):
     given, bias = inputs("bfloat16", 333, 1100, 4, 2, 48, batch=(2,)), randn(shape, dtype)
     dout = arriving(given[0], given[2])
     leaves = [x.requires_grad_() for x in torch_cuda.put_all(*given)]
-    out = anyattn.attention(*leaves, bias=torch_cuda.put(bias), causal=causal)
+    out = anyattn.attention(*leaves, bias=torch_cuda.put(bias), **torch_cuda.put_options(options))
     out.backward(torch_cuda.put(dout))
     for leaf, exact in zip(
-        leaves, reference.gradients(dout, *given, bias=bias, causal=causal), strict=False
+        leaves, reference.gradients(dout, *given, bias=bias, **options), strict=False
     ):
         error = np.linalg.norm(torch_cuda.get(leaf.grad).astype(float) - exact)
         assert error < 0.01 * np.linalg.norm(exact)

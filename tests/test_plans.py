@@ -151,6 +151,16 @@ def test_only_options_that_touch_the_scores_take_the_general_kernels():
 
 
 @needs_hopper_kernels
+@pytest.mark.parametrize(("dim", "backward"), [(48, False), (48, True), (128, False)])
+def test_a_bias_with_no_other_term_takes_the_biased_kernels(dim, backward):
+    call = {"dim": dim, "backward": backward, "bias": np.empty((4, 1000, 1000), np.float16)}
+    for options in ({}, {"mask": np.empty(1000, bool)}, {"window": (500, 0), "sinks": np.ones(4)}):
+        assert "biased" in plan(**call, **options).kernel
+    for options in ({"softcap": 30.0}, {"alibi_slopes": np.ones(4)}, {"dropout": 0.1, "seed": 1}):
+        assert "general" in plan(**call, **options).kernel
+
+
+@needs_hopper_kernels
 def test_a_bias_is_copied_only_if_its_rows_cannot_be_read():
     def copied(shape, dtype=np.float16, length=1000):
         return plan(length=length, bias=np.empty(shape, dtype)).copies == ("bias",)

@@ -51,6 +51,22 @@ def test_everything_at_once(backend):
         backend.check_both(q, k, v, causal=True, **lengths, **every_option(dtype, (2,), 4, 90, 131))
 
 
+@pytest.mark.parametrize(("queries", "dim"), [(250, 48), (190, 64), (190, 128)])
+@pytest.mark.parametrize(
+    ("dtype", "masks"),
+    [("float16", ()), ("bfloat16", ("mask",)), ("bfloat16", ("key_range", "chunk"))],
+    ids=str,
+)
+def test_a_bias_with_no_other_term(gpu, dtype, masks, queries, dim):
+    """Each of the biased kernels' tile heights. Of the lower tiles some CTAs take two."""
+    heads = 34 if gpu.family == "hopper" else 2
+    given = inputs(dtype, queries, 392, heads, heads // 2, dim)
+    each = each_option("float32" if "mask" in masks else dtype, (2,), heads, queries, 392)
+    options = {name: each[name][name] for name in ("bias", *masks)}
+    gpu.check_both(*given, **options)
+    gpu.check_both(*given, window=(170, 9), kv_starts=[3, 141], **options)
+
+
 @pytest.mark.parametrize("dim", [32, 64, 128])
 def test_options_with_dq_added_up_in_memory(gpu, dim):
     q, k, v = inputs("bfloat16", 333, 1500, 4, 2, dim)

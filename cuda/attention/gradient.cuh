@@ -72,12 +72,12 @@ ANYATTN_DEVICE void centre(tile::Accumulator<kColumns>& dp, const Source& lse_de
 
 /// S gains the policy's terms. If the kernel needs dS, dP is taken back through dropout and becomes
 /// dP - delta.
-template <bool kNeedsDs, bool kGeneral>
+template <bool kNeedsDs, bool kBiased>
 ANYATTN_DEVICE void apply_policy(auto& policy, auto& scores, auto& dp, const auto& lse_delta) {
   if constexpr (kNeedsDs) {
     policy.undrop(dp);
     centre(dp, lse_delta);
-    if (kGeneral) __syncwarp();  // or the lses are loaded with the deltas, and held
+    if (kBiased) __syncwarp();  // or the lses are loaded with the deltas, and held
     policy.add_terms(scores, dp);
   } else {
     policy.add_terms(scores);

@@ -1,14 +1,16 @@
 // What happens to a block of scores between the product and the softmax, in either pass.
 //
-// A kernel is built with one of three policies. The plain one does nothing. The masked one has
-// `chunk`, `key_range` and `mask`. The general one does whatever the call asks for: each option is
-// a pass over the registers, behind a branch that all warps take alike, and those branches alone
-// cost up to a sixth of the time. Each math warp makes a policy for each Work, and for each block
-// calls `open`, then whichever of the other steps its pass has.
+// A kernel is built with one of four policies, each of which extends the one before. The plain one
+// does nothing. The masked one has `chunk`, `key_range` and `mask`, and the biased one `bias`. The
+// general one does whatever the call asks for. Each option is a pass over the registers, behind a
+// branch that all warps take alike. Those that are skipped still cost up to a quarter of the time,
+// in misses of the instruction cache. Each math warp makes a policy for each Work, and for each
+// block calls `open`, then whichever of the other steps its pass has.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -19,7 +21,7 @@
 namespace anyattn::attention {
 
 struct PlainScores {
-  static constexpr bool kMasked = false, kGeneral = false;
+  static constexpr bool kMasked = false, kBiased = false, kGeneral = false;
   using Work = attention::Work;
   using Memory = NoBias;
 
@@ -36,7 +38,7 @@ struct PlainScores {
   ANYATTN_DEVICE static int gap_below(int, const Work&, const core::Problem&) { return 0; }
   ANYATTN_DEVICE static bool has_gaps(const core::Problem&) { return false; }
   ANYATTN_DEVICE static auto scale_of(const Work&, auto calls) { return calls; }
-  ANYATTN_DEVICE static float gain_of(const Work&, const Params&) { return 1; }
+  ANYATTN_DEVICE static float gain_of(const Work&, const auto&) { return 1; }
 
   template <class... Arguments>
   ANYATTN_DEVICE explicit PlainScores(const Arguments&...) {}
@@ -146,47 +148,29 @@ struct Terms {
   }
 };
 
-/// The quick one is as accurate as 16 bits need.
-template <class T>
-ANYATTN_DEVICE float tanh_for(float x) {
-  return sizeof(T) == sizeof(float) ? tanhf(x) : isa::tanh(x);
-}
-
 template <class T, core::Side kSide, int kRows, int kColumns, class Bias>
-class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
+class BiasedScores : public MaskedScores<kSide, kRows, kColumns> {
   using Base = MaskedScores<kSide, kRows, kColumns>;
-  using Base::p_, Base::rows_, Base::block_, Base::columns_of;
-  static constexpr bool kOfKeys = kSide == core::Side::kKeys;
   static constexpr bool kTakesBias = !std::is_same_v<Bias, NoBias>;
-  using Scores = tile::Accumulator<kColumns>;
 
  public:
-  static constexpr bool kGeneral = true;
+  static constexpr bool kBiased = true;
   using Memory = Bias;  ///< A warp's own, in shared memory
   using Params = Terms;
 
   struct Work : Base::Work {
-    float slope;
+    float slope;  ///< The general policy's, in what would be padding: shared memory is that full
     const std::byte* bias;
-    int64_t shift;
-    core::DropoutHead dropout;
   };
 
   ANYATTN_DEVICE static int most_heads(const core::Problem&) { return 1; }
 
   ANYATTN_DEVICE static void complete(Work& work, const core::Problem& p) {
-    if (work.columns.empty()) return;
-    const int head = work.template query_head<kSide>();
-    const core::Sequence sequence = p.sequence(kSide, work.batch());
-    work.shift = sequence.shift;
-    Base::trim(work, sequence, p);
-    if (kTakesBias && p.bias.present) work.bias = p.bias.row(work.batch(), 0, head);
-    if (p.alibi_slopes.present) work.slope = real_of(p.alibi_slopes, work.batch(), head);
-    if (p.dropout.rate > 0) work.dropout = p.dropout_of(work.batch(), head);
+    if (!work.columns.empty()) complete(work, p.sequence(kSide, work.batch()), p);
   }
 
-  ANYATTN_DEVICE GeneralScores(const core::Problem& p, const Terms& terms, const Work& work,
-                               Span rows, int first_block, Memory& memory)
+  ANYATTN_DEVICE BiasedScores(const core::Problem& p, const Terms& terms, const Work& work,
+                              Span rows, int first_block, Memory& memory)
       : Base(p, terms, work, rows, first_block, memory), terms_(terms), memory_(memory) {
     fetch_bias(first_block);
   }
@@ -194,6 +178,95 @@ class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
   ANYATTN_DEVICE int open(int block, int last_block) {
     const int gap = Base::open(block, last_block, terms_.masked);
     next_ = block - 1 - gap >= last_block ? block - 1 - gap : -1;
+    return gap;
+  }
+
+  ANYATTN_DEVICE void add_terms(tile::Accumulator<kColumns>& scores, auto&...) {
+    with_bias([&]<class Element>(Element) {
+      memory_.template read<Element>(patch(block_), p_, [&](float bias, int half, int n) {
+        scores.at(half, n) = fmaf(scores.at(half, n), terms_.into_bias, bias);
+      });
+    });
+    if (next_ >= 0) fetch_bias(next_);
+  }
+
+ protected:
+  using Base::p_, Base::rows_, Base::block_, Base::columns_of;
+
+  ANYATTN_DEVICE static void complete(Work& work, const core::Sequence& sequence,
+                                      const core::Problem& p) {
+    if (p.has_masks()) {
+      Base::trim(work, sequence, p);
+    } else {  // the same result, without a microsecond of misses in the instruction cache
+      work.first_seen = work.columns.begin;
+      work.columns.begin &= -kColumns;
+    }
+    if (kTakesBias && p.bias.present)
+      work.bias = p.bias.row(work.batch(), 0, work.template query_head<kSide>());
+  }
+
+  const Terms& terms_;
+
+ private:
+  ANYATTN_DEVICE BiasPatch patch(int block) const {
+    const std::byte* head = static_cast<const Work&>(Base::work_).bias;
+    if constexpr (kSide == core::Side::kKeys) {
+      return {head, columns_of(block), {rows_.begin & -tile::kWarpRows, rows_.end}};
+    } else {
+      return {head, rows_, columns_of(block)};
+    }
+  }
+
+  /// Calls use(Element{}) if there is a bias.
+  template <class Use>
+  ANYATTN_DEVICE void with_bias(Use use) const {
+    if (!p_.bias.present) return;
+    sizeof(T) == sizeof(float) || p_.bias.dtype == core::DType::kFloat32 ? use(float{}) : use(T{});
+  }
+
+  ANYATTN_DEVICE void fetch_bias(int block) {
+    with_bias([&]<class Element>(Element) { memory_.template fetch<Element>(patch(block), p_); });
+  }
+
+  Memory& memory_;
+  int next_;
+};
+
+/// The quick one is as accurate as 16 bits need.
+template <class T>
+ANYATTN_DEVICE float tanh_for(float x) {
+  return sizeof(T) == sizeof(float) ? tanhf(x) : isa::tanh(x);
+}
+
+template <class T, core::Side kSide, int kRows, int kColumns, class Bias>
+class GeneralScores : public BiasedScores<T, kSide, kRows, kColumns, Bias> {
+  using Base = BiasedScores<T, kSide, kRows, kColumns, Bias>;
+  using Base::p_, Base::rows_, Base::block_, Base::columns_of, Base::terms_;
+  static constexpr bool kOfKeys = kSide == core::Side::kKeys;
+  using Scores = tile::Accumulator<kColumns>;
+
+ public:
+  static constexpr bool kGeneral = true;
+
+  struct Work : Base::Work {
+    int64_t shift;
+    core::DropoutHead dropout;
+  };
+
+  ANYATTN_DEVICE static void complete(Work& work, const core::Problem& p) {
+    if (work.columns.empty()) return;
+    const int head = work.template query_head<kSide>();
+    const core::Sequence sequence = p.sequence(kSide, work.batch());
+    work.shift = sequence.shift;
+    Base::complete(work, sequence, p);
+    if (p.alibi_slopes.present) work.slope = real_of(p.alibi_slopes, work.batch(), head);
+    if (p.dropout.rate > 0) work.dropout = p.dropout_of(work.batch(), head);
+  }
+
+  using Base::Base;
+
+  ANYATTN_DEVICE int open(int block, int last_block) {
+    const int gap = Base::open(block, last_block);
     if (terms_.drops) kept_ = draw();
     return gap;
   }
@@ -210,12 +283,7 @@ class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
         return t;
       });
     }
-    with_bias([&]<class Element>(Element) {
-      memory_.template read<Element>(patch(block_), p_, [&](float bias, int half, int n) {
-        scores.at(half, n) = fmaf(scores.at(half, n), terms_.into_bias, bias);
-      });
-    });
-    if (next_ >= 0) fetch_bias(next_);
+    Base::add_terms(scores);
     if (p_.alibi_slopes.present) add_alibi(scores);
   }
 
@@ -233,25 +301,6 @@ class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
 
  private:
   ANYATTN_DEVICE const Work& work() const { return static_cast<const Work&>(Base::work_); }
-
-  ANYATTN_DEVICE BiasPatch patch(int block) const {
-    if constexpr (kOfKeys) {
-      return {work().bias, columns_of(block), {rows_.begin & -tile::kWarpRows, rows_.end}};
-    } else {
-      return {work().bias, rows_, columns_of(block)};
-    }
-  }
-
-  /// Calls use(Element{}) if there is a bias.
-  template <class Use>
-  ANYATTN_DEVICE void with_bias(Use use) const {
-    if (!p_.bias.present) return;
-    sizeof(T) == sizeof(float) || p_.bias.dtype == core::DType::kFloat32 ? use(float{}) : use(T{});
-  }
-
-  ANYATTN_DEVICE void fetch_bias(int block) {
-    with_bias([&]<class Element>(Element) { memory_.template fetch<Element>(patch(block), p_); });
-  }
 
   ANYATTN_DEVICE void add_alibi(Scores& scores) const {
     const int64_t ahead = work().shift + rows_.begin - columns_of(block_).begin;
@@ -283,18 +332,15 @@ class GeneralScores : public MaskedScores<kSide, kRows, kColumns> {
     return kept;
   }
 
-  const Terms& terms_;
-  Memory& memory_;
-  int next_;
   Mask<kColumns> kept_;
 };
 
-enum Scoring { kPlain, kMasked, kGeneral };
+enum Scoring { kPlain, kMasked, kBiased, kGeneral };
 
 template <Scoring kScoring, class T, core::Side kSide, int kRows, int kColumns, class Bias>
 using PolicyFor =
-    std::conditional_t<kScoring == kPlain, PlainScores,
-                       std::conditional_t<kScoring == kMasked, MaskedScores<kSide, kRows, kColumns>,
-                                          GeneralScores<T, kSide, kRows, kColumns, Bias>>>;
+    std::tuple_element_t<kScoring, std::tuple<PlainScores, MaskedScores<kSide, kRows, kColumns>,
+                                              BiasedScores<T, kSide, kRows, kColumns, Bias>,
+                                              GeneralScores<T, kSide, kRows, kColumns, Bias>>>;
 
 }  // namespace anyattn::attention

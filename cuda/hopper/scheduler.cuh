@@ -94,7 +94,7 @@ ANYATTN_DEVICE void for_each_step(const typename Config::Work& work, auto&& requ
        block -= 1 + Config::Policy::gap_below(block, work, p)) {
     request.make_near_end(block);
 #pragma unroll 1
-    for (int i = 0; i < (Config::Policy::kGeneral ? 1 : work.column_heads.size());
+    for (int i = 0; i < (Config::Policy::kBiased ? 1 : work.column_heads.size());
          ++i, first = false)
       load(work.coord_of_columns(blocks.start_of(block), work.column_heads.begin + i), first);
   }

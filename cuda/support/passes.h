@@ -63,9 +63,11 @@ void launch_backward(const core::Launch& launch) {
 /// Completes a forward kernel's row of the table.
 template <class Config>
 constexpr core::Kernel forward_row(core::Kernel row) {
-  constexpr core::DenseTraits kTraits{Config::Policy::kMasked, Config::Policy::kGeneral};
+  constexpr core::DenseTraits kTraits{Config::Policy::kMasked, Config::Policy::kBiased,
+                                      Config::Policy::kGeneral};
   row.family = &core::kDense;
   row.offers = core::dense_offers(kTraits) | (Config::kTakesPages ? core::kPaged : 0);
+  row.needs = core::dense_needs(kTraits);
   row.traits = &core::kConstant<kTraits>;
   row.launch = launch_forward<Config>;
   return row;
@@ -85,10 +87,12 @@ template <class First, class... Others>
 constexpr core::Kernel backward_row(core::Kernel row) {
   using Last = std::tuple_element_t<sizeof...(Others), std::tuple<First, Others...>>;
   static_assert(((Others::kRows == Last::kRows) && ...));
-  constexpr core::DenseTraits kTraits{First::Policy::kMasked, First::Policy::kGeneral,
-                                      First::kAddsDq, requires { requires First::kHasWriter; }};
+  constexpr core::DenseTraits kTraits{First::Policy::kMasked, First::Policy::kBiased,
+                                      First::Policy::kGeneral, First::kAddsDq,
+                                      requires { requires First::kHasWriter; }};
   row.family = kTraits.adds_dq ? &core::kFusedBackward : &core::kDense;
   row.offers = kTraits.adds_dq ? core::fused_backward_offers(kTraits) : core::dense_offers(kTraits);
+  row.needs = core::dense_needs(kTraits);
   row.traits = &core::kConstant<kTraits>;
   row.launch = launch_backward<First, Others...>;
   row.pass = core::Pass::kBackward;

@@ -15,7 +15,8 @@ extern const Family kDense;
 inline constexpr int32_t kTokenSplitStep = 128;
 
 struct DenseTraits {
-  bool masked = false;  ///< Whether it has the masked score policy, or the general one
+  bool masked = false;  ///< Whether it has this score policy, or one that extends it
+  bool biased = false;
   bool general = false;
   bool adds_dq = false;     ///< See core/families/fused_backward.h
   bool has_writer = false;  ///< See hopper/backward/dq_writer.cuh
@@ -27,8 +28,14 @@ constexpr Features dense_offers(DenseTraits traits) {
   Features offers = kCausal | kWindow | kQOffset | kQLengths | kKvLengths | kKvStarts | kVarlenQ |
                     kVarlenK | kSinks | kFloat8Q | kFloat8Kv | kDeterministic | kNumSplits;
   if (traits.masked) offers |= kChunk | kKeyRange | kMask;
-  if (traits.general) offers |= kBias | kSoftcap | kAlibi | kDropout | kDescales | kReturnMax;
+  if (traits.biased) offers |= kBias;
+  if (traits.general) offers |= kSoftcap | kAlibi | kDropout | kDescales | kReturnMax;
   return offers;
+}
+
+/// A row with the biased policy would be of no use without one.
+constexpr Features dense_needs(DenseTraits traits) {
+  return traits.biased && !traits.general ? kBias : 0;
 }
 
 struct DenseSchedule {

@@ -69,14 +69,14 @@ struct Backward : attention::Computing<kGradients> {
   using OutputStage =
       tile::OutputStage<T, decltype(ColumnTiles::v_do)::kPanelColumns, kShape.out_slots>;
 
-  static constexpr bool kTakesBias = kScoring == kGeneral && !kHasWriter;
+  static constexpr bool kTakesBias = kScoring >= kBiased && !kHasWriter;
   using Bias = std::conditional_t<
       !kTakesBias, attention::NoBias,
       std::conditional_t<OutputStage::kExists, attention::BiasStage<T, kSide, kColumns>,
                          attention::DirectBias<kSide, kColumns>>>;
   using Policy = PolicyFor<kScoring, T, kSide, kRows, kColumns, Bias>;
   using Work = typename Policy::Work;
-  static constexpr bool kMakesDbias = Policy::kGeneral && !kOfKeys;
+  static constexpr bool kMakesDbias = Policy::kBiased && !kOfKeys;
   using Scheduler = std::conditional_t<kMakesDbias, attention::OrderedTileScheduler<kRows>,
                                        attention::TileScheduler<kSide, kRows>>;
 

@@ -139,7 +139,7 @@ class BackwardWarp {
   /// sees. For dQ both take them all.
   ANYATTN_DEVICE void mainloop(const Work& work) {
     const int heads =
-        Config::kOfKeys && !Policy::kGeneral ? ptx::uniform(work.column_heads.size()) : 1;
+        Config::kOfKeys && !Policy::kBiased ? ptx::uniform(work.column_heads.size()) : 1;
     const auto [mine, before, after] =
         kAddsDq ? Share{{0, ptx::uniform(Blocks{work.columns}.count())}, 0, 0}
                 : share_of<Config>(work, group(), p_.problem);
@@ -189,15 +189,15 @@ class BackwardWarp {
     // From S and dP, both started, to P and dS.
     const auto differentiate = [&](const auto& lse_delta) {
       tile::finish<kNeedsDs ? 1 : 0>(scores);
-      if (!Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, lse_delta);
+      if (!Policy::kBiased) attention::to_weights(scores, p_.scale_log2, lse_delta);
       if constexpr (kNeedsDs) tile::finish(dp);
       if (!kAddsDq && !Config::kRowsInRegisters && steps == 1) rows_.release();
-      attention::apply_policy<kNeedsDs, Policy::kGeneral>(policy, scores, dp, lse_delta);
-      if (Policy::kGeneral) attention::to_weights(scores, p_.scale_log2, lse_delta);
+      attention::apply_policy<kNeedsDs, Policy::kBiased>(policy, scores, dp, lse_delta);
+      if (Policy::kBiased) attention::to_weights(scores, p_.scale_log2, lse_delta);
       if constexpr (kNeedsDs) attention::weigh(dp, scores);
       if (!plain.contains(block)) {
         hide(attention::band_mask<Config::kColumns>(work, warp_, block), scores, dp);
-        if (kAddsDq && !Policy::kGeneral) clear_padding(work, block);
+        if (kAddsDq && !Policy::kBiased) clear_padding(work, block);
       }
       const auto apply = [&](const auto& mask) { hide(mask, scores, dp); };
       policy.with_mask(apply);
@@ -211,7 +211,7 @@ class BackwardWarp {
     };
     const auto finish_step = [&] {
       const int gap = policy.open(block, blocks.begin);
-      if (Policy::kGeneral || head + 1 == heads) steps -= gap * heads;
+      if (Policy::kBiased || head + 1 == heads) steps -= gap * heads;
       if constexpr (Config::kHasWriter) {
         tile::Ring lse_delta(shared_.lse_delta, shared_.writer.lse_delta, dq_.steps());
         differentiate(attention::ColumnLseDelta<2>{lse_delta.wait().items});
@@ -257,7 +257,7 @@ class BackwardWarp {
     if constexpr (kAddsDq) add_last_dq();
   }
 
-  /// The general policy does this itself. A weight of 0 would not keep NaN out of a product.
+  /// A policy with masks does this itself. A weight of 0 would not keep NaN out of a product.
   ANYATTN_DEVICE void clear_padding(const Work& work, int block) const {
     const int padding = attention::leading_padding<Config::kColumns>(work, block);
     if (padding <= 0) return;

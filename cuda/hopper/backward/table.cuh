@@ -9,6 +9,7 @@ template <class T, Scoring kScoring, int kDim, BackwardShape kShape>
 constexpr core::Kernel fused_backward(double speed = 1) {
   using Config = Backward<T, kDim, kDim, Gradients::kQKV, kShape, kScoring>;
   constexpr std::string_view kNames[] = {"hopper_backward_atomic", "hopper_backward_atomic_masked",
+                                         "hopper_backward_atomic_biased",
                                          "hopper_backward_atomic_general"};
   core::Kernel row = backward_row<Config>(kNames[kScoring]);
   if (Config::kTakesBias) row.offers |= core::kBias;
@@ -28,10 +29,12 @@ template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, 
           BackwardShape... kV>
 constexpr core::Kernel split_backward() {
   constexpr Gradients kWithK = sizeof...(kV) == 0 ? Gradients::kKV : Gradients::kK;
+  constexpr std::string_view kNames[] = {"hopper_backward", "hopper_backward_masked",
+                                         "hopper_backward_biased", "hopper_backward_general"};
   return backward_row<Backward<T, kDim, kValueDim, Gradients::kQ, kQ, kScoring>,
                       Backward<T, kDim, kValueDim, kWithK, kK, kScoring>,
                       Backward<T, kDim, kValueDim, Gradients::kV, kV, kScoring>...>(
-      kScoring == kPlain ? "hopper_backward" : "hopper_backward_general");
+      kNames[kScoring]);
 }
 
 // After the head sizes come the kernels' shapes: for dQ, for dK, and for dV if it has its own.
@@ -102,11 +105,17 @@ constexpr core::Kernel kGeneralBackwardKernels[] = {
         S{.warpgroups = 3, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1}>(),
     fused_backward<T, kMasked, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
+    fused_backward<T, kBiased, 64,
+        S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1,
+          .dq_writer = false}>(),
     fused_backward<T, kGeneral, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     fused_backward<T, kGeneral, 64,
         S{.warpgroups = 2, .block_n = 64, .stages = 4, .row_stages = 2, .out_slots = 1,
           .dq_writer = false}>(),
+    split_backward<T, kBiased, 64, 64,
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1},
+        S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),
     split_backward<T, kGeneral, 64, 64,
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1},
         S{.warpgroups = 2, .block_n = 128, .stages = 3, .row_stages = 1, .out_slots = 1}>(),

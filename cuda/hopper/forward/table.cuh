@@ -11,6 +11,7 @@ constexpr core::Kernel forward_row(double speed = 1) {
   using Config = Forward<T, kShape>;
   const char* name = Config::kFloat8              ? "hopper_forward_float8"
                      : kShape.scoring == kGeneral ? "hopper_forward_general"
+                     : kShape.scoring == kBiased  ? "hopper_forward_biased"
                      : kShape.scoring == kMasked  ? "hopper_forward_masked"
                                                   : "hopper_forward";
   core::Kernel row = support::forward_row<Config>(table_row<Config>(name));
@@ -90,12 +91,17 @@ constexpr core::Kernel kGeneralForwardKernels[] = {
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 4, .block_n = 64, .stages = 4,
                      .q_stages = 2, .out_slots = 1, .scoring = kMasked}>(0.98),
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 3,
-                     .q_stages = 1, .out_slots = 1, .scoring = kGeneral}>(),
+                     .q_stages = 1, .out_slots = 1, .scoring = kBiased}>(),
     forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 2, .block_n = 128, .stages = 3,
                      .q_stages = 2, .out_slots = 1, .q_in_registers = true,
-                     .scoring = kGeneral}>(0.80),
+                     .scoring = kBiased}>(0.80),
+    forward_row<T, S{.dim = 64, .value_dim = 64, .warpgroups = 3, .block_n = 128, .stages = 3,
+                     .q_stages = 1, .out_slots = 1, .scoring = kGeneral}>(),
     forward_row<T, S{.dim = 128, .value_dim = 128, .warpgroups = 2, .block_n = 128, .stages = 2,
                      .q_stages = 1, .out_slots = 2, .q_in_registers = true, .scoring = kMasked,
+                     .halves_values = true}>(),
+    forward_row<T, S{.dim = 128, .value_dim = 128, .warpgroups = 2, .block_n = 128, .stages = 2,
+                     .q_stages = 1, .out_slots = 2, .q_in_registers = true, .scoring = kBiased,
                      .halves_values = true}>(),
     forward_row<T, S{.dim = 128, .value_dim = 128, .warpgroups = 2, .block_n = 128, .stages = 2,
                      .q_stages = 1, .out_slots = 2, .q_in_registers = true, .scoring = kGeneral,

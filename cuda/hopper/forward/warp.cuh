@@ -54,7 +54,7 @@ class ForwardWarp : ForwardMainloop<Config> {
     if (mine.empty()) queries_.skip();
     pass_over(before);
     if (mine.empty()) return;
-    if (Policy::kGeneral && p_.problem.bias.present) own_.output.drain();
+    if (Policy::kBiased && p_.problem.bias.present) own_.output.drain();
     Policy policy(p_.problem, p_.policy, work, live_rows(work), mine.end - 1, own_.policy);
     if constexpr (Config::kQInRegisters) {
       tile::Fragment<typename Config::QTile::T, Config::kDim> q;
