@@ -24,11 +24,12 @@ def windowed_prefill(implementation: str) -> Thunk:
 def vision_tower(implementation: str) -> Thunk:
     """Eight of Qwen2.5-VL's layers, on 128 x 128 patches."""
     import transformers
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
     config = transformers.AutoConfig.for_model(
         "qwen2_5_vl_vision", hidden_size=1280, depth=8, fullatt_block_indexes=[7]
     )
-    model = transformers.AutoModel.from_config(
+    model = modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config(
         config, dtype=torch.bfloat16, attn_implementation=implementation
     )
     patches = torch.randn(128 * 128, 3 * 2 * 14 * 14).bfloat16()
