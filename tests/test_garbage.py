@@ -98,6 +98,7 @@ CALLS = {
     ),
     "short, fused": Call(50, 60, PADDED, options=CAUSAL),
     "long, general": Call(70, 600, LENGTHS, options=CAPPED),
+    "biased": Call(70, 600, PADDED, options={"bias": np.ones((BATCH, 2, 70, 600), np.float32)}),
     "every option": Call(
         70, 136, f"{PADDED} key_range", options=every_option("bfloat16", (BATCH,), 2, 70, 136)
     ),
@@ -192,7 +193,8 @@ def test_the_calls_reach_every_family():
             for backward in {False, has_gradients}:
                 plan = anyattn.explain(*given, target=target, backward=backward, **options)
                 reached.add(re.split(r"_b?float[13]", plan.kernel)[0])
-    assert reached == families - {"hopper_jvp", "portable_jvp"}  # which `explain` does not plan
+    # `explain` plans neither forward mode nor a bias with no gradient. They have tests below.
+    assert reached == families - {"hopper_jvp", "portable_jvp", "hopper_backward_atomic_biased"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -221,6 +223,13 @@ def test_forward_mode(gpu, name):
         given, options = CALLS[name].arguments(gpu, limit, seed)
         _, tangent = anyattn.attention_jvp(*given, tangents=given, **options)
     assert np.isfinite(gpu.get(tangent)).all()
+
+
+def test_a_bias_that_needs_no_gradient(torch_cuda):
+    for seed, limit in enumerate([*LIMITS, None]):
+        given, options = CALLS["biased"].arguments(torch_cuda, limit, seed)
+        anyattn.attention(*(x.requires_grad_() for x in given), **options).sum().backward()
+    assert all(np.isfinite(torch_cuda.get(x.grad)).all() for x in given)
 
 
 @pytest.mark.parametrize("name", LISTED_CALLS)

@@ -29,12 +29,12 @@ template <class T, Scoring kScoring, int kDim, int kValueDim, BackwardShape kQ, 
           BackwardShape... kV>
 constexpr core::Kernel split_backward() {
   constexpr Gradients kWithK = sizeof...(kV) == 0 ? Gradients::kKV : Gradients::kK;
-  constexpr std::string_view kNames[] = {"hopper_backward", "hopper_backward_masked",
-                                         "hopper_backward_biased", "hopper_backward_general"};
+  const char* name = kScoring == kPlain    ? "hopper_backward"
+                     : kScoring == kBiased ? "hopper_backward_biased"
+                                           : "hopper_backward_general";
   return backward_row<Backward<T, kDim, kValueDim, Gradients::kQ, kQ, kScoring>,
                       Backward<T, kDim, kValueDim, kWithK, kK, kScoring>,
-                      Backward<T, kDim, kValueDim, Gradients::kV, kV, kScoring>...>(
-      kNames[kScoring]);
+                      Backward<T, kDim, kValueDim, Gradients::kV, kV, kScoring>...>(name);
 }
 
 // After the head sizes come the kernels' shapes: for dQ, for dK, and for dV if it has its own.
